@@ -1,0 +1,36 @@
+"""Differential equations and latent Gaussian structure for NumPyro models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpyro_ode import linalg, modes, ode
+    from numpyro_ode.infer import laplace, mcmc
+    from numpyro_ode.sites.argmin import argmin
+    from numpyro_ode.sites.marginalize import marginalize
+    from numpyro_ode.sites.odeint import odeint
+    from numpyro_ode.status import Status
+
+__all__ = ["Status", "argmin", "laplace", "linalg", "marginalize", "mcmc", "modes", "ode", "odeint"]
+
+# Names load on first use, so that the plain layers never pay for NumPyro, BlackJAX or ArviZ.
+_HOMES = {
+    "Status": "status",
+    "argmin": "sites.argmin",
+    "laplace": "infer",
+    "marginalize": "sites.marginalize",
+    "mcmc": "infer",
+    "odeint": "sites.odeint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The primitives that go inside a NumPyro model."""
