@@ -1,0 +1,48 @@
+"""The diffrax term that tells implicit methods the structure of their linear systems."""
+
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+class Equations(diffrax.ODETerm):
+    """An ODE whose Jacobian is block triangular, with one small block to factorise.
+
+    `jacobian(t, y)` is that block. `resolve(t, y, inverse, shift)` extends a solve with it to the
+    whole system. `allowed(y0, y1)` is the error allowed in each entry of a step from `y0` to `y1`.
+    """
+
+    jacobian: Callable[..., Array]
+    resolve: Callable[..., Callable[[Array], Array]]
+    allowed: Callable[[Array, Array], Array]
+
+
+def as_equations(
+    terms: diffrax.AbstractTerm, args: Any, rtol: float = 0.0, atol: float = 0.0
+) -> Equations:
+    """`terms` itself, or a dense view of the term that `diffrax.diffeqsolve` has for a vector."""
+    if isinstance(terms, Equations):
+        return terms
+
+    def field(t: Array, y: Array, _: None = None) -> Array:
+        # In reversed time, diffrax puts the sign in the control.
+        return terms.vf_prod(t, y, args, terms.contr(jnp.zeros_like(t), jnp.ones_like(t)))
+
+    return Equations(
+        field,
+        jacobian=jax.jacfwd(field, argnums=1),
+        resolve=lambda t, y, inverse, shift: inverse,
+        allowed=lambda y0, y1: atol + rtol * jnp.maximum(abs(y0), abs(y1)),
+    )
+
+
+def combine(weights: Array, terms: Array) -> Array:
+    """The weighted sum over the first axis of `terms`.
+
+    A matrix product would call a library, and then XLA no longer makes one kernel of the loop.
+    """
+    return sum((weights[i] * terms[i] for i in range(1, len(terms))), weights[0] * terms[0])

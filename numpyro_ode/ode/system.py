@@ -1,0 +1,178 @@
+"""The initial value problem over plain arrays, and the only place where `rhs` is differentiated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, Int
+
+from numpyro_ode.ode.traced import Traced
+
+# One subject's inputs: `t0`, the sorted breaks, then the leaves of `y0`, `args` and the closure.
+type Params = tuple[Array, ...]
+T0, BREAKS, FIRST_LEAF = 0, 1, 2
+
+type Scalar = Float[Array, ""]
+type Segment = Int[Array, ""]
+type LinearMap = Callable[[Array], Array]
+
+
+class Flow(Protocol):
+    """What the integrator follows: a vector field that is smooth between boundaries."""
+
+    def field(self, segment: Any, t: Scalar, y: Array, params: Any) -> Array:
+        """The rate of change of `y`, as seen from inside `segment`."""
+
+    def boundary(self, segment: Any, params: Any) -> Scalar:
+        """When `segment` ends; infinity for the last."""
+
+    def cross(self, segment: Any, y: Array, params: Any) -> tuple[Any, Array]:
+        """The next segment, and the value of `y` at its start."""
+
+    def jacobian(self, segment: Any, t: Scalar, y: Array, params: Any) -> Float[Array, "n n"]:
+        """The one n x n block that implicit methods factorise."""
+
+    def resolve(
+        self, segment: Any, t: Scalar, y: Array, params: Any, inverse: LinearMap, shift: Scalar
+    ) -> LinearMap:
+        """Apply (shift - d field / dy)^-1, given `inverse`, which applies (shift - jacobian)^-1."""
+
+    def magnitude(self, size: Array, peak: Array, params: Any) -> Array | float:
+        """The size below which each entry is negligible beside the others."""
+
+
+@dataclass(frozen=True)
+class System:
+    """y' = rhs(t, y, args) for a flat state. Segment k lies between breaks k - 1 and k."""
+
+    rhs: Traced
+    state_leaves: int
+    arg_leaves: int
+    state_jacobian: Traced | None = None
+    args_jacobian: Traced | None = None
+
+    @property
+    def arg_indices(self) -> range:
+        start = FIRST_LEAF + self.state_leaves
+        return range(start, start + self.arg_leaves)
+
+    def initial(self, params: Params) -> Array:
+        leaves = params[FIRST_LEAF : FIRST_LEAF + self.state_leaves]
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+
+    def field(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
+        return _rhs(self, _within(segment, t, params), y, params)
+
+    def boundary(self, segment: Segment, params: Params) -> Scalar:
+        return _break(segment, params, jnp.inf)
+
+    def cross(self, segment: Segment, y: Array, params: Params) -> tuple[Segment, Array]:
+        return segment + 1, y
+
+    def jacobian(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
+        if self.state_jacobian is None:
+            return jax.jacfwd(self.field, argnums=2)(segment, t, y, params)
+        return self.call(self.state_jacobian, _within(segment, t, params), _off_zero(y), params)[0]
+
+    def resolve(
+        self,
+        segment: Segment,
+        t: Scalar,
+        y: Array,
+        params: Params,
+        inverse: LinearMap,
+        shift: Scalar,
+    ) -> LinearMap:
+        return inverse
+
+    def magnitude(self, size: Array, peak: Array, params: Params) -> float:
+        # States have their own units, so that none is small because another is large.
+        return 0.0
+
+    def call(self, fn: Traced, t: Scalar, y: Array, params: Params) -> list[Array]:
+        """Evaluate `rhs` or one of its analytic Jacobians."""
+        args = self.arg_indices
+        return fn(params[args.stop :], t, y, *params[args.start : args.stop])
+
+
+def segment_of(t: Scalar, params: Params) -> Segment:
+    """The segment that holds `t`. A break belongs to the segment that it ends."""
+    return jnp.sum(params[BREAKS] < t, dtype=jnp.int32)
+
+
+def substitute(params: Params, indices: Sequence[int], values: Sequence[Array]) -> Params:
+    """`params`, with `values` in the places `indices`."""
+    new = dict(zip(indices, values, strict=True))
+    return tuple(new.get(index, old) for index, old in enumerate(params))
+
+
+def _break(index: Segment, params: Params, beyond: float) -> Scalar:
+    breaks = params[BREAKS]
+    if breaks.size == 0:
+        return jnp.asarray(beyond, breaks.dtype)
+    value = jax.lax.dynamic_index_in_dim(breaks, index, keepdims=False)
+    return jnp.where((index >= 0) & (index < breaks.size), value, beyond)
+
+
+def _within(segment: Segment, t: Scalar, params: Params) -> Scalar:
+    """Move `t` just inside its segment, so that `t < b` and `t <= b` pick the same branch."""
+    params = jax.lax.stop_gradient(params[:FIRST_LEAF])
+    info = jnp.finfo(t.dtype)
+
+    def inward(edge: Scalar, direction: int) -> Scalar:
+        return edge * (1 + 2 * direction * info.eps * jnp.sign(edge)) + 4 * direction * info.tiny
+
+    start = jnp.maximum(params[T0], _break(segment - 1, params, -jnp.inf))
+    return _clip(t, inward(start, 1), inward(_break(segment, params, jnp.inf), -1))
+
+
+@jax.custom_jvp
+def _clip(t: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    return jnp.minimum(jnp.maximum(t, low), high)
+
+
+# The move is a few rounding errors long: time still passes at the edge of a segment.
+_clip.defjvps(lambda dt, *_: dt, None, None)
+
+
+def _off_zero(y: Array) -> Array:
+    """Powers and roots have infinite slope at zero, which would make NaN of a zero tangent."""
+    return y + jnp.where(y == 0, 1e-100 if y.dtype == np.float64 else 1e-18, 0).astype(y.dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rhs(system: System, t: Scalar, y: Array, params: Params) -> Array:
+    return system.call(system.rhs, t, y, params)[0]
+
+
+@partial(_rhs.defjvp, symbolic_zeros=True)
+def _rhs_jvp(system: System, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Jy dy + Jtheta dtheta: analytic Jacobians where there are any, and autodiff for the rest."""
+    t, y, params = primals
+    dt, dy, dparams = tangents
+    value = _rhs(system, t, y, params)
+    point = (t, _off_zero(y), *params)
+    moving = {i: d for i, d in enumerate((dt, dy, *dparams)) if not isinstance(d, SymbolicZero)}
+
+    def call(fn: Traced, values: Params) -> list[Array]:
+        return system.call(fn, values[0], values[1], values[2:])
+
+    blocks = {}
+    if system.state_jacobian is not None:
+        blocks[1] = call(system.state_jacobian, point)[0]
+    if system.args_jacobian is not None:
+        places = [2 + index for index in system.arg_indices]
+        blocks |= zip(places, call(system.args_jacobian, point), strict=True)
+    terms = [jnp.sum(blocks[i] * moving.pop(i).ravel(), axis=1) for i in blocks if i in moving]
+
+    def rest(*values: Array) -> Array:
+        return call(system.rhs, substitute(point, list(moving), values))[0]
+
+    if moving:
+        terms.append(jax.jvp(rest, [point[i] for i in moving], list(moving.values()))[1])
+    return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)

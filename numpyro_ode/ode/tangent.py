@@ -1,0 +1,155 @@
+"""The sensitivity equations: a system together with its derivatives in some directions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from numpyro_ode.ode.control import negligible
+from numpyro_ode.ode.system import (
+    BREAKS,
+    T0,
+    LinearMap,
+    Params,
+    Scalar,
+    Segment,
+    System,
+    segment_of,
+    substitute,
+)
+
+type Direction = tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """`inner` with one more trailing axis: its own value first, then a column for each direction.
+
+    There is a column for every entry of the `active` inputs or, if `directed`, a single one, whose
+    direction is appended to the inputs. A tangent of a tangent holds second derivatives.
+    """
+
+    inner: "System | Tangent"
+    active: tuple[int, ...]
+    directed: bool = False
+
+    def initial(self, params: Params) -> Array:
+        y0 = self.inner.initial(params)
+        return _join(y0, self._columns(self.initial_column, params)(None))
+
+    def field(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
+        """S' = Jy S + Jtheta, beside y' = rhs."""
+        field = partial(self.inner.field, segment, t)
+        rates = self._columns(partial(self._push, field, y[..., 0]), params)(y[..., 1:])
+        return _join(field(y[..., 0], params), rates)
+
+    def boundary(self, segment: Segment, params: Params) -> Scalar:
+        return self.inner.boundary(segment, params)
+
+    def cross(self, segment: Segment, y: Array, params: Params) -> tuple[Segment, Array]:
+        following, after = self.inner.cross(segment, y[..., 0], params)
+        columns = self._columns(partial(self.cross_column, segment, y[..., 0]), params)
+        return following, _join(after, columns(y[..., 1:]))
+
+    def jacobian(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
+        return self.inner.jacobian(segment, t, y[..., 0], params)
+
+    def resolve(
+        self,
+        segment: Segment,
+        t: Scalar,
+        y: Array,
+        params: Params,
+        inverse: LinearMap,
+        shift: Scalar,
+    ) -> LinearMap:
+        """Substitute through the block triangle: exact, with only the state's own matrix."""
+        inner = self.inner.resolve(segment, t, y[..., 0], params, inverse, shift)
+
+        def solve(right: Array) -> Array:
+            first = inner(right[..., 0])
+
+            def slope(state: Array, params: Params) -> Array:
+                field = partial(self.inner.field, segment, t, params=params)
+                return jax.jvp(field, (state,), (first,))[1]
+
+            coupling = self._columns(partial(self._push, slope, y[..., 0]), params)(y[..., 1:])
+            return _join(first, jax.vmap(inner, -1, -1)(right[..., 1:] + coupling))
+
+        return solve
+
+    def magnitude(self, size: Array, peak: Array, params: Params) -> Array:
+        # The rows of a column have the units of the states, up to one common factor.
+        columns = size.reshape(len(size), -1)
+        floor = negligible(columns, peak.reshape(columns.shape)[:, :1])
+        return (floor * (np.arange(columns.shape[1]) > 0)).reshape(size.shape)
+
+    def initial_column(self, params: Params, _: None, direction: Direction) -> Array:
+        """S(t0) = dy0/dtheta, less the drift that a later start misses."""
+        column = self._push(
+            lambda _, params: self.inner.initial(params), None, params, _, direction
+        )
+        if T0 not in self.active:
+            return column
+        t0 = params[T0]
+        rate = self.inner.field(segment_of(t0, params), t0, self.inner.initial(params), params)
+        return column - rate * direction[self.active.index(T0)]
+
+    def cross_column(
+        self, segment: Segment, y: Array, params: Params, column: Array, direction: Direction
+    ) -> Array:
+        """A column just after a break. A later break trades the new rate for the old."""
+
+        def cross(y: Array, params: Params) -> Array:
+            return self.inner.cross(segment, y, params)[1]
+
+        if BREAKS not in self.active:
+            return self._push(cross, y, params, column, direction)
+        t = self.boundary(segment, params)
+        delay = jax.lax.dynamic_index_in_dim(
+            direction[self.active.index(BREAKS)], segment, keepdims=False
+        )
+        before = self.inner.field(segment, t, y, params)
+        after = self.inner.field(segment + 1, t, cross(y, params), params)
+        return self._push(cross, y, params, column + before * delay, direction) - after * delay
+
+    def _push(
+        self,
+        fn: Callable[..., Array],
+        y: Array | None,
+        params: Params,
+        column: Array | None,
+        direction: Direction,
+    ) -> Array:
+        """The derivative of `fn(y, params)` along one column and its direction."""
+
+        def moved(y: Array, values: Direction) -> Array:
+            return fn(y, substitute(params, self.active, values))
+
+        return jax.jvp(moved, (y, tuple(params[i] for i in self.active)), (column, direction))[1]
+
+    def _columns(self, fn: Callable[..., Array], params: Params) -> Callable[..., Array]:
+        """Map `fn(params, column, direction)` over the columns."""
+        if self.directed:
+            directions = tuple(leaf[..., None] for leaf in params[-len(self.active) :])
+        else:
+            directions = unit_directions([params[i] for i in self.active])
+        return lambda columns: jax.vmap(partial(fn, params), -1, -1)(columns, directions)
+
+
+def unit_directions(leaves: list[Array]) -> tuple:
+    """One direction for each entry of `leaves`, along a trailing axis of each."""
+    sizes = [leaf.size for leaf in leaves]
+    rows = np.split(np.eye(sum(sizes)), np.cumsum(sizes)[:-1])
+    return tuple(
+        block.reshape(*leaf.shape, sum(sizes)).astype(leaf.dtype)
+        for block, leaf in zip(rows, leaves, strict=True)
+    )
+
+
+def _join(value: Array, columns: Array) -> Array:
+    return jnp.concatenate([value[..., None], columns], axis=-1)
