@@ -1,0 +1,133 @@
+"""Checks of an engine's arguments, and warnings about its result that say what to try."""
+
+import math
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numpyro_ode.infer.density import Density
+from numpyro_ode.infer.layout import Layout, in_words, label
+from numpyro_ode.infer.search import Survey
+from numpyro_ode.infer.starts import causes
+from numpyro_ode.infer.warn import warn
+
+if TYPE_CHECKING:
+    from numpyro_ode.infer.nuts import Draws
+
+LARGEST_RESULT = 32e9
+
+
+def check_counts(**counts: tuple[Any, int]) -> None:
+    """Each keyword is a value and the least that it may be."""
+    for name, (value, least) in counts.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+            raise ValueError(
+                f"`{name}` must be an integer of at least {least}, but it is {value!r}."
+            )
+
+
+def check_result_size(draws: int, width: int) -> None:
+    if (size := 8 * int(draws) * width) > LARGEST_RESULT:
+        raise ValueError(
+            f"The result would take about {size / 1e9:,.0f} GB, and the limit is "
+            f"{LARGEST_RESULT / 1e9:.0f} GB. Ask for fewer `draws`, or record smaller sites."
+        )
+
+
+def warn_of_modes(layout: Layout, found: Survey, consequence: str) -> None:
+    if len(found.modes) > 1:
+        first, second = found.modes[:2]
+        gaps = np.abs(first.point.position - second.point.position)
+        gaps /= np.linalg.norm(first.factor, axis=1)
+        shares = in_words(f"{share:.0%}" for share in found.shares)
+        warn(
+            f"The posterior has at least {len(found.modes)} modes, with about {shares} of the "
+            f"mass. They differ in {layout.describe(gaps >= min(gaps.max(), 2))}. {consequence} "
+            "Order or constrain the parameters, or use priors that rule out the unwanted modes."
+        )
+
+
+def warn_of_failures(density: Density, failures: np.ndarray, tries: str) -> None:
+    """`failures` has a bit mask for each try and guard."""
+    for guard, masks in zip(density.guards, np.moveaxis(failures, -1, 0), strict=True):
+        for status in causes(masks):
+            warn(
+                f"Site '{guard.removesuffix('_status')}' failed with {status.name} in "
+                f"{np.sum(masks >> status & 1)} of {masks.size} {tries}. The posterior is cut off "
+                f"wherever it fails. {status.advice}"
+            )
+
+
+def warn_of_sampling(
+    layout: Layout, draws: "Draws", posterior: dict[str, np.ndarray], max_tree_depth: int
+) -> None:
+    from arviz_stats.base import array_stats
+
+    chains, length = draws.lp.shape
+    if diverged := int(draws.diverging.sum()):
+        warn(
+            f"{diverged} of {draws.lp.size} transitions diverged, so the draws may miss part of "
+            "the posterior. Try `target_accept=0.99`. In a hierarchical model, write the effects "
+            "as standard normals times their scale, or integrate them out with `marginalize`."
+        )
+    if (saturated := np.mean(draws.n_steps >= 2**max_tree_depth - 1)) > 0.05:
+        warn(
+            f"{saturated:.0%} of the trajectories were cut short by `max_tree_depth`. Look for "
+            "parameters that neither the data nor the priors pin down, or raise the limit."
+        )
+    if length < 8:
+        warn("There are too few draws to tell whether the chains have converged.")
+        return
+    if (bfmi := np.min(array_stats.bfmi(draws.energy))) < 0.2:
+        warn(
+            f"The energy moves slowly (BFMI {bfmi:.2f}), so the tails may be unexplored. This is "
+            "typical of a centred hierarchical model: non-centre it, or use `marginalize`."
+        )
+
+    names = np.array(
+        [
+            label(name, index)
+            for name in layout.shapes
+            for index in np.ndindex(layout.sites[name].shape)
+        ]
+    )
+    values = np.dstack([posterior[name].reshape(chains, length, -1) for name in layout.shapes])
+    # A constraint can fix an entry, as in a Cholesky factor. If all are fixed, nothing moved.
+    varies = np.ptp(values, axis=(0, 1)) > 0
+    if not varies.any():
+        warn("The chains never moved. Check that the density is smooth where they started.")
+        return
+    names, values = names[varies], np.moveaxis(values, -1, 0)[varies]
+    # Ranks are slow to compute, so of very many parameters only the likeliest culprits get them.
+    if len(names) > 100:
+        suspects = np.argsort(-_suspicion(values))[:100]
+        names, values = names[suspects], values[suspects]
+    half = length // 2
+    halves = values if chains > 1 else values[..., : 2 * half].reshape(-1, 2, half)
+    with np.errstate(all="ignore"):
+        r_hat = np.nan_to_num(array_stats.rhat(halves), nan=np.inf, posinf=np.inf)
+        ess = np.minimum(array_stats.ess(values), array_stats.ess(values, method="tail", prob=0.05))
+    if r_hat.max() > 1.01:
+        worst = np.argsort(-r_hat)[: np.sum(r_hat > 1.01)]
+        warn(
+            f"The chains disagree: R-hat is up to {r_hat.max():.3f}, in {in_words(names[worst])}. "
+            "If it is near 1.01, take more `draws`. Otherwise look for several modes or a funnel."
+        )
+    if ess.min() < (wanted := 100 * min(chains, 4)):
+        worst = np.argsort(ess)[: np.sum(ess < wanted)]
+        warn(
+            f"The effective sample size is as low as {ess.min():.0f}, in {in_words(names[worst])}. "
+            f"For reliable intervals take about {math.ceil(wanted / ess.min())} times the `draws`."
+        )
+
+
+def _suspicion(values: np.ndarray) -> np.ndarray:
+    """The share of the variance, of the values or of their sizes, that lies between batches."""
+    count, chains, length = values.shape
+    values = values[..., : length // 8 * 8]
+    shares = []
+    for series in (values, np.abs(values - values.mean(axis=(1, 2), keepdims=True))):
+        means = series.reshape(count, chains * 8, -1).mean(axis=-1)
+        shares.append(means.var(axis=1) / series.var(axis=(1, 2)))
+    return np.maximum(*shares)

@@ -1,0 +1,123 @@
+"""What sites a model has, and where its unknowns lie in one flat, unconstrained vector."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution, Unit, biject_to
+from numpyro.distributions.transforms import Transform
+
+from numpyro_ode.sites.failure import is_guard
+
+type Kind = Literal["latent", "observed", "deterministic", "factor", "guard", "param"]
+
+
+def kind_of(site: dict[str, Any]) -> Kind | None:
+    """The part that a site plays in a fit, if any."""
+    if site["type"] in ("deterministic", "param"):
+        return site["type"]
+    if site["type"] != "sample":
+        return None
+    if is_guard(site):
+        return "guard"
+    base: Distribution = site["fn"]
+    while not isinstance(base, Unit) and hasattr(base, "base_dist"):
+        base = base.base_dist
+    if isinstance(base, Unit):
+        return "factor"
+    return "observed" if site["is_observed"] else "latent"
+
+
+def transform_of(site: dict[str, Any]) -> Transform:
+    """The map from unconstrained space to a latent site's support."""
+    support = site["fn"].support
+    if support.is_discrete:
+        raise ValueError(
+            f"Site '{site['name']}' is discrete and has no data, so it has no gradient. If it is "
+            "an observation, pass it in `data`. Otherwise sum it out, as `MixtureSameFamily` does."
+        )
+    try:
+        return biject_to(support)
+    except NotImplementedError:
+        raise ValueError(
+            f"Site '{site['name']}' has the support {support}, which cannot be mapped to "
+            "unconstrained space. Rewrite it with `numpyro.handlers.reparam`."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Site:
+    """A site's kind, its value's shape, and the plate, if any, along each axis."""
+
+    kind: Kind
+    shape: tuple[int, ...]
+    plates: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, kind: Kind, site: dict[str, Any]) -> "Site":
+        shape = jnp.shape(site["value"])
+        frames = site["cond_indep_stack"]
+        if site["type"] == "sample":
+            shape = jnp.broadcast_shapes(shape, site["fn"].shape())
+            event_dims = [site["fn"].event_dim]
+        else:  # Such a site doesn't say where its batch axes end. Most often they come first.
+            depth = max((-frame.dim for frame in frames), default=0)
+            event_dims = list(range(len(shape) - depth, -1, -1))
+        plates: list[str | None] = [None] * len(shape)
+        for event_dim in event_dims:
+            for frame in frames:
+                axis = len(shape) - event_dim + frame.dim
+                if axis >= 0 and shape[axis] == frame.size:
+                    plates[axis] = frame.name
+            if any(plates):
+                break
+        return cls(kind, shape, tuple(plates))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every site in the model's order, and the unconstrained shape of each unknown."""
+
+    sites: dict[str, Site]
+    shapes: dict[str, tuple[int, ...]]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def names(self, *kinds: Kind) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def unflatten(self, position: Any) -> dict[str, Any]:
+        ends = itertools.accumulate(map(math.prod, self.shapes.values()))
+        return {
+            name: position[end - math.prod(shape) : end].reshape(shape)
+            for (name, shape), end in zip(self.shapes.items(), ends, strict=True)
+        }
+
+    def labels(self) -> list[str]:
+        """A name such as `eta[3, 0]` for each entry of a position."""
+        return [
+            label(name, index) for name, shape in self.shapes.items() for index in np.ndindex(shape)
+        ]
+
+    def describe(self, chosen: np.ndarray) -> str:
+        """The entries that a mask over a position picks, in words."""
+        return in_words(itertools.compress(self.labels(), chosen))
+
+
+def label(name: str, index: Iterable[int]) -> str:
+    subscript = ", ".join(map(str, index))
+    return f"{name}[{subscript}]" if subscript else name
+
+
+def in_words(names: Iterable[str], most: int = 6) -> str:
+    """A list such as "a, b and c", cut short after `most` names."""
+    words = list(names)
+    if len(words) > most + 1:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,0 +1,104 @@
+"""Compiling programs once, in the background, and running them on all cores."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import PyTree
+
+CORES = os.cpu_count() or 1
+
+_worker = threading.local()
+
+
+def compile_in_background(traced: jax.stages.Traced, **options: Any) -> Callable:
+    """Start compiling, and return a function that waits for the result and runs it.
+
+    The compiler releases Python's lock, so the caller can trace the next program meanwhile.
+    """
+    lowered = traced.lower()
+    pool = ThreadPoolExecutor(1)
+    compiled = pool.submit(jax.enable_x64(True)(lowered.compile), options)
+    pool.shutdown(wait=False)
+
+    def run(*args: Any) -> Any:
+        stop = getattr(_worker, "stop", None)
+        if stop is not None and stop.is_set():
+            raise CancelledError
+        return compiled.result()(*args)
+
+    return run
+
+
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T], threads: int = 0) -> list[R]:
+    """Map over `items` on all cores. An error or Ctrl-C stops each thread at its next program."""
+    if hasattr(_worker, "stop"):
+        return [function(item) for item in items]
+    stop = threading.Event()
+
+    def work(item: T) -> R:
+        _worker.stop = stop
+        with jax.enable_x64(True):  # The flag is local to a thread.
+            return function(item)
+
+    with ThreadPoolExecutor(threads or CORES) as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            stop.set()
+
+
+def fill_rows(step: Callable, carry: PyTree, count: Any, capacity: int) -> tuple[PyTree, PyTree]:
+    """`lax.scan` of `step(carry, index)` for a traced `count`. Later rows are left at zero."""
+    step = jax.jit(step, inline=True)  # So that finding the shapes costs no second trace.
+    first = jnp.zeros((), int)
+    _, row = jax.eval_shape(step, carry, first)
+    empty = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), row)
+
+    def body(state: tuple) -> tuple:
+        index, carry, rows = state
+        carry, row = step(carry, index)
+        # `.at[index].set` is a scatter, which would stop XLA from making the loop one kernel.
+        write = jax.lax.dynamic_update_index_in_dim
+        return index + 1, carry, jax.tree.map(lambda a, b: write(a, b, index, 0), rows, row)
+
+    return jax.lax.while_loop(lambda state: state[0] < count, body, (first, carry, empty))[1:]
+
+
+def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
+    """A hash of all that a traced function computes, the constants it closed over included."""
+    digest = hashlib.sha256()
+    numbers: dict[Any, int] = {}
+
+    def visit(item: Any) -> None:
+        if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+            visit([getattr(item, "consts", ()), item.constvars, item.invars])
+            for equation in item.eqns:
+                digest.update(equation.primitive.name.encode())
+                visit([*equation.invars, *equation.params.values(), *equation.outvars])
+            visit(item.outvars)
+        elif isinstance(item, core.Var):
+            digest.update(f"{numbers.setdefault(item, len(numbers))}:{item.aval},".encode())
+        elif isinstance(item, core.Literal):
+            visit(item.val)
+        elif isinstance(item, list | tuple):
+            for part in item:
+                visit(part)
+        elif hasattr(item, "__array__") and not isinstance(item, type):
+            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(item) if is_key else item)
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        elif isinstance(item, int | float | complex | str | np.dtype | None):
+            digest.update(f"{item!r},".encode())
+        elif not callable(item) and " at 0x" not in (text := repr(item)):
+            digest.update(text.encode())  # Derivative rules are new objects in every trace.
+
+    visit(jaxpr)
+    return digest.hexdigest()

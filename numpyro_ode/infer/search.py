@@ -1,0 +1,203 @@
+"""The search for modes of a log density from several starts, with gradients alone."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from numpyro_ode.infer.density import Point
+from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.starts import Starts
+
+type Evaluate = Callable[[np.ndarray], Point]
+
+# The step of the differences that give the curvature, in standard deviations.
+_STEP = 0.01
+# A search that ends this far below the best is taken to have found no mass.
+_NEGLIGIBLE = 25.0
+_MOST_EXAMINED = 6
+_REAL_MASS = 0.01
+
+
+class Peak(NamedTuple):
+    """Where a search ended. If that is a mode, its covariance is `factor @ factor.T`.
+
+    Otherwise `doubtful` marks the columns of `factor` along which the density is flat or rising.
+    """
+
+    point: Point
+    factor: np.ndarray
+    doubtful: np.ndarray
+
+    @property
+    def is_mode(self) -> bool:
+        return not self.doubtful.any()
+
+    @property
+    def log_volume(self) -> float:
+        """The log of the Gaussian's integral, when its height is one."""
+        return len(self.factor) / 2 * np.log(2 * np.pi) + np.linalg.slogdet(self.factor)[1]
+
+    def distance(self, position: np.ndarray) -> float:
+        """How many standard deviations away a position is."""
+        offset = position - self.point.position
+        return float(np.linalg.norm(np.linalg.solve(self.factor, offset)))
+
+
+class Survey(NamedTuple):
+    """The modes of real mass, heaviest first, with their shares of it.
+
+    `stray` is the highest end that is no mode, if it is as high as they are. `unsettled` are the
+    starts of the searches that ended there or thereabouts.
+    """
+
+    modes: list[Peak]
+    shares: np.ndarray
+    stray: Peak | None
+    unsettled: list[Point]
+
+
+def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
+    """Climb from every start, and examine the distinct ends that are high enough to matter."""
+    climb_roughly = functools.partial(climb, evaluate, factor=starts.scale, gain=0.02)
+    ends = in_threads(climb_roughly, starts.points)
+    modes: list[Peak] = []
+    strays: list[Peak] = []
+    unsettled: list[Point] = []
+    examined = 0
+    for start, end in sorted(zip(starts.points, ends, strict=True), key=lambda p: -p[1][1]):
+        if modes and end.log_density < modes[0].point.log_density - _NEGLIGIBLE:
+            break
+        if any(_belongs(end, mode) for mode in modes):
+            continue
+        if len(strays) >= 2 and not _is_level(end, starts.scale):
+            unsettled.append(start)
+        elif examined < _MOST_EXAMINED:
+            examined += 1
+            peak = examine(evaluate, end, starts.scale, precise=precise)
+            if not peak.is_mode:
+                strays.append(peak)
+                unsettled.append(start)
+            elif not any(_belongs(peak.point, mode) for mode in modes):
+                modes.append(peak)
+    stray = max(strays, key=lambda peak: peak.point.log_density, default=None)
+    if not modes:
+        return Survey([], np.zeros(0), stray, starts.points)
+    if stray and stray.point.log_density < max(mode.point.log_density for mode in modes) - 3:
+        stray, unsettled = None, []
+    log_masses = np.array([mode.point.log_density + mode.log_volume for mode in modes])
+    shares = np.exp(log_masses - np.logaddexp.reduce(log_masses))
+    highest = np.argmax([mode.point.log_density for mode in modes])
+    order = [
+        i for i in np.argsort(-shares) if shares[i] >= _REAL_MASS or (precise and i == highest)
+    ]
+    return Survey([modes[i] for i in order], shares[order], stray, unsettled)
+
+
+def climb(evaluate: Evaluate, start: Point, factor: np.ndarray, gain: float) -> Point:
+    """L-BFGS in the coordinates `z` of `start + factor @ z`, until progress falls below `gain`.
+
+    It is driven from Python because a compiled search would compile the model's gradient again,
+    which takes longer than all the searches together.
+    """
+    times = np.multiply if factor.ndim == 1 else np.matmul
+    best, best_z = start, np.zeros(len(factor))
+    heights = [start.log_density]
+
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, best_z
+        point = evaluate(start.position + times(factor, z)) if z.any() else start
+        if point.log_density > best.log_density:
+            best, best_z = point, z.copy()
+        slope = times(factor.T, best.gradient)
+        wall = 10 * abs(slope @ (z - best_z)) + 1
+        if point.log_density < best.log_density - wall:
+            # The line search cannot interpolate to a cliff, so it is shown a steep parabola.
+            offset = z - best_z
+            curvature = 2 * (wall + slope @ offset) / (offset @ offset)
+            return start.log_density - best.log_density + wall, curvature * offset - slope
+        return start.log_density - point.log_density, -times(factor.T, point.gradient)
+
+    def stop_when_level(_: np.ndarray) -> None:
+        heights.append(best.log_density)
+        if len(heights) > 5 and heights[-1] - heights[-6] < gain:
+            raise StopIteration
+
+    options = {"maxcor": 30, "maxiter": 300, "ftol": 0.0, "gtol": gain / 10}
+    with np.errstate(all="ignore"):
+        scipy.optimize.minimize(
+            objective,
+            best_z,
+            jac=True,
+            method="L-BFGS-B",
+            callback=stop_when_level,
+            options=options,
+        )
+    return best
+
+
+def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: bool) -> Peak:
+    """Measure the curvature, climb on in the coordinates that it whitens, and repeat until level.
+
+    Differences are accurate only once their steps suit the density's own scale in each direction.
+    A `precise` mode must show that they do, and that twice the step gives the same curvature.
+    """
+    factor = np.diag(scale * 0.01)
+    for _ in range(8 if precise else 3):
+        hessian = _curvature(evaluate, point, factor, _STEP)
+        curvatures, axes = np.linalg.eigh(hessian)
+        measured_with = factor
+        factor = factor @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-8))
+        slope = factor.T @ point.gradient
+        doubtful = (curvatures < 1e-8) | (np.abs(slope) > (0.002 if precise else 0.2))
+        if precise:
+            doubtful |= np.abs(curvatures - 1) > 0.9
+        if precise and not doubtful.any():
+            coarse = _curvature(evaluate, point, measured_with, 2 * _STEP)
+            doubtful = np.abs(np.diag(axes.T @ coarse @ axes) / curvatures - 1) > 0.2
+            if not doubtful.any():
+                # Richardson's extrapolation, and one Newton step for the last digits.
+                curvatures, axes = np.linalg.eigh((4 * hessian - coarse) / 3)
+                factor = measured_with @ axes / np.sqrt(curvatures)
+                polished = evaluate(point.position + factor @ (factor.T @ point.gradient))
+                point = polished if np.isfinite(polished.log_density) else point
+            break
+        if not doubtful.any():
+            break
+        point = _climb_on(evaluate, point, factor, gain=1e-4 if precise else 0.02)
+    return Peak(point, factor, doubtful)
+
+
+def _climb_on(evaluate: Evaluate, point: Point, factor: np.ndarray, gain: float) -> Point:
+    newton = factor.T @ point.gradient
+    if np.linalg.norm(newton) < 0.1:
+        # A gain this small can drown in a solver's error, while the gradient still shows the way.
+        moved = evaluate(point.position + factor @ newton)
+        if np.isfinite(moved.log_density) and moved.log_density > point.log_density - 0.01:
+            return moved
+    return climb(evaluate, point, factor, gain)
+
+
+def _curvature(evaluate: Evaluate, point: Point, factor: np.ndarray, step: float) -> np.ndarray:
+    """`factor.T @ H @ factor` for the negative Hessian `H`, by central differences."""
+
+    def column(direction: np.ndarray) -> np.ndarray:
+        for size in step * 0.01 ** np.arange(4):  # Shorter steps, if the density ends close by.
+            ahead, behind = (evaluate(point.position + s * direction) for s in (size, -size))
+            if np.isfinite(ahead.log_density + behind.log_density):
+                return (behind.gradient - ahead.gradient) / (2 * size)
+        return np.zeros_like(direction)
+
+    with np.errstate(all="ignore"):
+        hessian = np.nan_to_num(np.array(in_threads(column, factor.T)) @ factor, posinf=0, neginf=0)
+    return (hessian + hessian.T) / 2
+
+
+def _belongs(point: Point, mode: Peak) -> bool:
+    return mode.distance(point.position) < 1.5
+
+
+def _is_level(point: Point, scale: np.ndarray) -> bool:
+    return bool(np.max(np.abs(point.gradient * scale)) < 3)

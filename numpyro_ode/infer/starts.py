@@ -1,0 +1,108 @@
+"""Points to start from, and the reason why there are none."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+import jax
+import numpy as np
+
+from numpyro_ode.infer import runs
+from numpyro_ode.infer.density import Density, Point, random_keys
+from numpyro_ode.infer.layout import in_words, label
+from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.status import Status
+
+_PRIOR_DRAWS = 64
+_ATTEMPTS = 8
+
+
+class Starts(NamedTuple):
+    """Positions with a density, best first, and a rough scale for each coordinate."""
+
+    points: list[Point]
+    scale: np.ndarray
+
+
+def find_starts(
+    density: Density, evaluate: Callable[[np.ndarray], Point], count: int, rng: np.random.Generator
+) -> Starts:
+    """The best `count` of several times as many candidates, or as many as have a density.
+
+    Candidates come from the prior, so they follow the user's units. A vague prior's draws are
+    absurd, so some are pulled towards its median, and some lie in (-2, 2) as in Stan.
+    """
+    points: list[Point] = []
+    for attempt in range(_ATTEMPTS):
+        draws = np.array([density.draw_prior(key) for key in random_keys(rng, _PRIOR_DRAWS)])
+        box = rng.uniform(-2, 2, draws.shape)
+        draws = np.where(np.isfinite(draws), draws, box)
+        low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
+        spread = np.where(high > low, (high - low) / 2, 1.0)
+        near = centre + box * np.minimum(spread, 1.0) / 2**attempt
+        families = [draws, (draws + centre) / 2, near, draws[::-1], rng.permuted(box) / 2**attempt]
+        candidates = [families[i % 5][i // 5 % _PRIOR_DRAWS] for i in range(4 * count)]
+        tried = in_threads(evaluate, candidates)
+        points += [point for point in tried if np.isfinite(point.log_density)]
+        for point in tried:
+            for status in causes(point.failures):
+                # Times may depend on the unknowns, and then only some positions are at fault.
+                if status.is_mistake and not (points and status is Status.BAD_TIMES):
+                    _explain(density, [point])
+        if len(points) >= count:
+            break
+    if not points:
+        _explain(density, tried)
+    points.sort(key=lambda point: -point.log_density)
+    # A vague prior says little about scale, and a step of its size would overflow.
+    size = np.median(np.abs([point.position for point in points[:count]]), axis=0)
+    return Starts(points[:count], np.minimum(spread, np.maximum(size, 1.0)))
+
+
+def causes(failures: np.ndarray) -> list[Status]:
+    """The statuses in any of these bit masks."""
+    mask = np.bitwise_or.reduce(np.ravel(failures).astype(int))
+    return [status for status in Status if mask >> status & 1]
+
+
+def _explain(density: Density, failed: list[Point]) -> NoReturn:
+    """Raise the most common reason why these points have no density."""
+    commonest = Counter(tuple(point.failures) for point in failed).most_common(1)[0][0]
+    position = next(point.position for point in failed if tuple(point.failures) == commonest)
+    # With concrete values, sites and distributions raise their own precise errors.
+    score = runs.score(density.model, density.data.arguments(), density.layout.unflatten(position))
+    opening = "No starting point has a finite density."
+    for name in density.guards:
+        statuses = np.asarray(score.statuses[name])
+        if statuses.any():
+            status = Status(statuses[statuses != 0].flat[0])
+            where = f" for subject {_indices(statuses == status)}" if statuses.ndim else ""
+            raise ValueError(
+                f"{'' if status.is_mistake else opening} Site '{name.removesuffix('_status')}' "
+                f"failed{where} with {status.name}. {status.advice}".strip()
+            )
+    observed = density.observed()
+    for name, log_prob in score.log_probs.items():
+        if (bad := ~np.isfinite(log_prob)).any():
+            if name in observed and np.isnan(observed[name]).any():
+                raise ValueError(
+                    f"{opening} The data of site '{name}' contain NaN. Drop the missing entries, "
+                    "or leave them out with `numpyro.handlers.mask`."
+                )
+            entries = in_words(label(name, index) for index in np.argwhere(bad))
+            raise ValueError(
+                f"{opening} The log probability of {entries} is {np.asarray(log_prob)[bad][0]}. "
+                "Check that the values lie in the distribution's support, and that its "
+                "parameters are valid."
+            )
+    gradient = jax.jit(jax.grad(lambda x, floats: density.score(x, floats).log_joint))
+    bad = ~np.isfinite(gradient(position, density.data.floats))
+    raise ValueError(
+        "No starting point has a finite gradient. It is NaN or infinite in "
+        f"{density.layout.describe(bad) or 'the unknowns'}. Look for a root or logarithm at zero, "
+        "or a NaN in the unused branch of a `jnp.where`."
+    )
+
+
+def _indices(chosen: np.ndarray) -> str:
+    return in_words(", ".join(map(str, index)) for index in np.argwhere(chosen))

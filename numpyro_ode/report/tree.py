@@ -1,0 +1,80 @@
+"""The one `DataTree` that every engine returns."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from numpyro_ode.report.labels import SAMPLE_DIMS, Labels, stored_name
+
+JOINED = "all_observations"
+
+type Arrays = Mapping[str, np.ndarray]
+
+
+def build_tree(
+    drawn: Mapping[str, Arrays],
+    fixed: Mapping[str, Arrays],
+    labels: Labels,
+    extras: Mapping[str, Mapping[str, tuple]],
+    attrs: Mapping[str, str | int | float],
+) -> xr.DataTree:
+    """Assemble groups of arrays, each array named for a site. Empty groups are left out.
+
+    Arrays in `drawn` lead with a chain and a draw axis, and those in `fixed` don't. An array may
+    lack its site's last axes, as a log probability lacks the event's. `extras` are further groups,
+    of `(dims, values)` pairs.
+    """
+    groups: dict[str, Any] = {}
+    for source, leading in ((drawn, SAMPLE_DIMS), (fixed, ())):
+        for group, arrays in source.items():
+            groups[group] = {
+                stored_name(name): ([*leading, *labels.dims[name]][: values.ndim], values)
+                for name, values in arrays.items()
+            }
+    datasets = {
+        group: _dataset(variables, {} if group in extras else labels.coords)
+        for group, variables in (groups | dict(extras)).items()
+        if variables
+    }
+    if len(datasets.get("log_likelihood", ())) > 1:
+        datasets["log_likelihood"] = _joined(datasets["log_likelihood"])
+    library = {
+        "inference_library": "numpyro_ode",
+        "inference_library_version": importlib.metadata.version("numpyro-ode"),
+    }
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=library | dict(attrs)), **datasets})
+
+
+def _dataset(variables: Mapping[str, tuple], coords: Arrays) -> xr.Dataset:
+    dataset = xr.Dataset(variables)
+    return dataset.assign_coords(
+        {
+            dim: coords.get(str(dim), np.arange(size))
+            for dim, size in dataset.sizes.items()
+            if dim not in dataset.coords
+        }
+    )
+
+
+def _joined(log_likelihood: xr.Dataset) -> xr.Dataset:
+    """All observations as the only variable, which `az.loo` needs in order to choose one.
+
+    The sites stay as coordinates, so `log_likelihood["y"]` and `var_name="y"` still find them.
+    """
+    sites = list(log_likelihood.values())
+    flat = [site.to_numpy().reshape(*site.shape[:2], -1) for site in sites]
+    joined = np.concatenate(flat, axis=-1)
+    parts = np.split(joined, np.cumsum([part.shape[-1] for part in flat])[:-1], axis=-1)
+    views = {
+        site.name: (site.dims, part.reshape(site.shape))
+        for site, part in zip(sites, parts, strict=True)
+    }
+    names = [
+        f"{site.name}{list(index) or ''}" for site in sites for index in np.ndindex(site.shape[2:])
+    ]
+    dim = f"{JOINED}_dim"
+    coords = {**log_likelihood.coords, **views, dim: names}
+    return xr.Dataset({JOINED: ([*SAMPLE_DIMS, dim], joined)}, coords)
