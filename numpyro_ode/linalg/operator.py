@@ -25,7 +25,8 @@ class Structure(abc.ABC):
     A structure is static: it holds no traced value, and is hashable. Its rows fall into
     `n_groups` independent groups, which no entry links. Most structures have one.
 
-    The abstract methods work on the bare arrays of a `Symmetric` and of its `Cholesky`.
+    The abstract methods work on the bare arrays of a `Symmetric` and of its `Cholesky`. Entries
+    cover both triangles.
     """
 
     size: int
@@ -72,8 +73,9 @@ class Structure(abc.ABC):
         """A + diag(amount)."""
 
     def inner(self, a: Entries, b: Entries) -> Float[Array, " groups"]:
-        """trace(A B) within each group. This form suits entries that cover both triangles."""
-        return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, a, b)))[None]
+        """trace(A B) within each group."""
+        products = jax.tree.map(lambda a, b: jnp.sum(a * b), a, b)
+        return jnp.sum(jnp.stack(jax.tree.leaves(products)), keepdims=True)
 
     @abc.abstractmethod
     def factorise(self, entries: Entries) -> Factors:

@@ -24,7 +24,7 @@ def _is_small(matrix: Square) -> bool:
 
 def matmul(a: Float[Array, "*batch m n"], b: Columns) -> Float[Array, "*batch m k"]:
     """`a @ b`, with short sums written so that XLA fuses them with their neighbours."""
-    if a.shape[-1] <= _LARGEST_UNROLLED:
+    if 0 < a.shape[-1] <= _LARGEST_UNROLLED:
         products = [a[..., :, j, None] * b[..., None, j, :] for j in range(a.shape[-1])]
         return sum(products[1:], products[0])
     return a @ b
