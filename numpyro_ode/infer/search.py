@@ -1,17 +1,14 @@
 """The search for modes of a log density from several starts, with gradients alone."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 
+from numpyro_ode.infer.climb import Evaluate, climb
 from numpyro_ode.infer.density import Point
 from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.starts import Starts
-
-type Evaluate = Callable[[np.ndarray], Point]
 
 # The step of the differences that give the curvature, in standard deviations.
 _STEP = 0.01
@@ -94,48 +91,6 @@ def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
         i for i in np.argsort(-shares) if shares[i] >= _REAL_MASS or (precise and i == highest)
     ]
     return Survey([modes[i] for i in order], shares[order], stray, unsettled)
-
-
-def climb(evaluate: Evaluate, start: Point, factor: np.ndarray, gain: float) -> Point:
-    """L-BFGS in the coordinates `z` of `start + factor @ z`, until progress falls below `gain`.
-
-    It is driven from Python because a compiled search would compile the model's gradient again,
-    which takes longer than all the searches together.
-    """
-    times = np.multiply if factor.ndim == 1 else np.matmul
-    best, best_z = start, np.zeros(len(factor))
-    heights = [start.log_density]
-
-    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, best_z
-        point = evaluate(start.position + times(factor, z)) if z.any() else start
-        if point.log_density > best.log_density:
-            best, best_z = point, z.copy()
-        slope = times(factor.T, best.gradient)
-        wall = 10 * abs(slope @ (z - best_z)) + 1
-        if point.log_density < best.log_density - wall:
-            # The line search cannot interpolate to a cliff, so it is shown a steep parabola.
-            offset = z - best_z
-            curvature = 2 * (wall + slope @ offset) / (offset @ offset)
-            return start.log_density - best.log_density + wall, curvature * offset - slope
-        return start.log_density - point.log_density, -times(factor.T, point.gradient)
-
-    def stop_when_level(_: np.ndarray) -> None:
-        heights.append(best.log_density)
-        if len(heights) > 5 and heights[-1] - heights[-6] < gain:
-            raise StopIteration
-
-    options = {"maxcor": 30, "maxiter": 300, "ftol": 0.0, "gtol": gain / 10}
-    with np.errstate(all="ignore"):
-        scipy.optimize.minimize(
-            objective,
-            best_z,
-            jac=True,
-            method="L-BFGS-B",
-            callback=stop_when_level,
-            options=options,
-        )
-    return best
 
 
 def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: bool) -> Peak:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numpyro_ode.infer.climb import Evaluate
 from numpyro_ode.infer.density import Point, random_keys
 from numpyro_ode.infer.metric import Metric, fisher_scale
 from numpyro_ode.infer.nuts import Chain, Draws, Sampler
-from numpyro_ode.infer.search import Evaluate, Peak, Survey
+from numpyro_ode.infer.search import Peak, Survey
 from numpyro_ode.infer.starts import Starts
 
 _SETTLING = 10
