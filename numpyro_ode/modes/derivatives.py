@@ -39,30 +39,40 @@ def _with_derivative_of_jvp(primals: tuple, tangents: tuple, *, function: Callab
 
 
 @eqx.filter_custom_jvp
-def implicit_root(root: Array, inputs: PyTree, *, equation: Callable, solve: Callable) -> Array:
+def implicit_root(
+    root: Array,
+    inputs: PyTree,
+    *,
+    equation: Callable,
+    solve: Callable,
+    transpose_solve: Callable | None = None,
+) -> Array:
     """`root`, differentiable to any order as the solution of `equation(root, inputs) = 0`.
 
-    The equation's Jacobian in `root` is symmetric, and `solve(matvec, b, root, inputs)` inverts
-    it. Neither function may close over a traced value.
+    `solve(matvec, b, root, inputs)` inverts the equation's Jacobian in `root`, which is symmetric
+    unless `transpose_solve` is given. No function may close over a traced value.
     """
     return root
 
 
 @implicit_root.def_jvp
-def _implicit_root_jvp(
-    primals: tuple, tangents: tuple, *, equation: Callable, solve: Callable
-) -> tuple[Array, Array]:
-    root = implicit_root(*primals, equation=equation, solve=solve)
-    inputs = primals[1]
+def _implicit_root_jvp(primals: tuple, tangents: tuple, **functions: Any) -> tuple[Array, Array]:
+    root, inputs = implicit_root(*primals, **functions), primals[1]
+    equation, transpose_solve = functions["equation"], functions.get("transpose_solve")
     forcing = _partial_jvp(lambda inputs: equation(root, inputs), inputs, tangents[1])
+    fixed = frozen((root, inputs))
 
     def matvec(v: Array) -> Array:
         return jax.jvp(lambda x: equation(x, inputs), (root,), (v,))[1]
 
-    def inverse(matvec: Callable, b: Array) -> Array:
-        return solve(matvec, b, *frozen((root, inputs)))
+    def bind(solve: Callable) -> Callable:
+        return lambda matvec, b: solve(matvec, b, *fixed)
 
-    return root, lax.custom_linear_solve(matvec, -forcing, inverse, symmetric=True)
+    transposed = bind(transpose_solve) if transpose_solve else None
+    tangent = lax.custom_linear_solve(
+        matvec, -forcing, bind(functions["solve"]), transposed, symmetric=not transpose_solve
+    )
+    return root, tangent
 
 
 @jax.custom_jvp

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from numpyro_ode.linalg import Cholesky, Structure, Symmetric
 
 type Vector = Float[Array, " size"]
 type PerGroup = Float[Array, " groups"]
 type Flags = Bool[Array, " groups"]
+
+RESTING = 1e-6
+"""A step that promises less than this share of the objective counts as stationary."""
 
 # Shifts are odd powers of two, so that none cancels a negative diagonal entry exactly.
 _FIRST_SHIFT = 2.0**-3
@@ -69,6 +72,10 @@ class Context(NamedTuple):
     """The damping of the last step; zero if it had none."""
     gain: PerGroup
     """The last step's decrease as a share of what the whole step promised."""
+    promise: PerGroup
+    """Minus the slope along the last step; zero if there was none."""
+    target: PerGroup
+    """The Newton decrement at which the search will stop."""
 
 
 class Quadratic(eqx.Module):
@@ -96,7 +103,7 @@ class Quadratic(eqx.Module):
         """The step with the given damping, differentiably."""
 
     @abc.abstractmethod
-    def is_minimum(self, unit: PerGroup, memory: Any) -> Flags:
+    def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:
         """A last check of a point that has passed the stopping test."""
 
 
@@ -135,7 +142,7 @@ class Factorised(Quadratic):
         return self.descend(self.factor(shift, unit))
 
     def direction(self, context: Context, memory: Any) -> tuple[Direction, Any]:
-        accepted, unit, last_shift, _ = context
+        accepted, unit, last_shift, *_ = context
         groups = self.groups
         first = jnp.where(last_shift > 0, jnp.maximum(last_shift / 4, _LEAST_SHIFT), _FIRST_SHIFT)
         first = jnp.minimum(first, 2)
@@ -152,14 +159,14 @@ class Factorised(Quadratic):
         _, shift, factor = lax.while_loop(lambda carry: jnp.any(carry[0]), attempt, start)
         step = self.descend(factor)
         slope = groups.sum(self.gradient * step)
-        resting = accepted & (shift > 0) & (-slope <= 1e-6 * unit)
+        resting = accepted & (shift > 0) & (-slope <= RESTING * unit)
         escape, bend = self._way_down(factor, unit, resting)
         step = step + jnp.where(groups.spread(bend < 0), escape, 0)
         flat = resting & (bend == 0) & (shift <= _LEAST_SHIFT)
         flat &= -slope <= jnp.finfo(unit.dtype).eps * unit
         return Direction(step, shift, shift == 0, bend, flat), factor
 
-    def is_minimum(self, unit: PerGroup, memory: Any) -> Flags:
+    def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:
         # A singular matrix often factorises, with a pivot that is only rounding error. One round
         # of inverse iteration bounds its least eigenvalue, relative to the metric, from above.
         v = self.amplify(memory, unit, self.probe(unit))
@@ -191,10 +198,14 @@ class Factorised(Quadratic):
         return groups.spread(length) * v, jnp.where(found, -unit, 0)
 
 
-def generic_vector(size: int, dtype: DTypeLike) -> Vector:
-    """A fixed vector with entries of order one and no symmetry."""
-    rng = np.random.default_rng(0)
-    return jnp.asarray(rng.uniform(0.5, 1.5, size) * rng.choice([-1, 1], size), dtype)
+def generic_vector(size: int, dtype: DTypeLike, seed: ArrayLike = 0) -> Vector:
+    """A fixed vector with entries of order one and no symmetry, far cheaper than a random one."""
+    bits = jnp.arange(1, size + 1, dtype=jnp.uint32) + jnp.uint32(seed) * np.uint32(0x9E3779B9)
+    # The finaliser of Appleby's MurmurHash3.
+    for multiplier, places in [(0x85EBCA6B, 16), (0xC2B2AE35, 13), (1, 16)]:
+        bits = (bits ^ (bits >> places)) * np.uint32(multiplier)
+    magnitude = 0.5 + (bits >> 8).astype(dtype) / 2**24
+    return jnp.where(bits & 1, magnitude, -magnitude)
 
 
 class Structured(Factorised):

@@ -40,8 +40,12 @@ class Line(NamedTuple):
     decrement: PerGroup
     """sqrt(g^T H^-1 g), the distance to the mode in posterior sds; infinite if H was damped."""
     largest_decrement: PerGroup
+    least_decrement: PerGroup
+    """The decrement before the current run of stalls."""
     close: Flags
     """Whether the step is so small that the objective's noise may hide its effect."""
+    stalls: Int[Array, " groups"]
+    """For how many such steps the decrement has not fallen."""
     fading: Int[Array, " groups"]
     """For how many steps the gradient has been negligible while the curvature kept falling."""
     accepted: Int[Array, " groups"]
@@ -77,7 +81,8 @@ def start(x0: Vector, groups: Groups, memory: Any, keep: int = 1) -> Search:
     zero = jnp.zeros(groups.count, x0.dtype)
     count = jnp.zeros(groups.count, jnp.int32)
     leg = Leg(x0, zero, zero, zero + 1)
-    line = Line(zero + jnp.inf, zero, zero, zero, zero + jnp.inf, zero, count > 0, count, count)
+    far = zero + jnp.inf
+    line = Line(far, zero, zero, zero, far, zero, far, count > 0, count, count, count)
     earlier = jax.tree.map(lambda a: jnp.broadcast_to(a, (keep - 1, *a.shape)), leg)
     still = jnp.zeros_like(x0)
     return Search(leg, still, line, still, count, count + RUNNING, count, memory, earlier)
@@ -107,7 +112,9 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
     unit = jnp.maximum(jnp.abs(model.value), jnp.where(leg.length < 1, decrease, 0))
     unit = jnp.where(unit > 0, unit, 1)
     gain = jnp.where(first, 1, -2 * decrease / line.slope)
-    direction, memory = model.direction(Context(accepted, unit, leg.shift, gain), search.memory)
+    target = _target(line, rtol, atol)
+    context = Context(accepted, unit, leg.shift, gain, -line.slope, target)
+    direction, memory = model.direction(context, search.memory)
 
     slope = groups.sum(model.gradient * direction.step)
     decrement = jnp.where(direction.positive, jnp.sqrt(jnp.abs(slope)), jnp.inf)
@@ -128,7 +135,7 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
 
     converged &= accepted
     minimum = lax.cond(
-        jnp.any(converged), lambda: model.is_minimum(unit, memory), lambda: converged
+        jnp.any(converged), lambda: model.is_minimum(converged, unit, memory), lambda: converged
     )
 
     rejections = jnp.where(accepted, 0, search.rejections + rejected)
@@ -170,7 +177,10 @@ def _is_acceptable(search: Search, model: Quadratic) -> Flags:
     slope = model.groups.sum(model.gradient * search.step)
     noise = 1e-5 * jnp.abs(line.value) + 1e-2 * jnp.minimum(1, line.largest_decrement) ** 2
     levelled = (jnp.abs(slope) <= -line.slope / 2) & (rise <= noise)
-    return (rise <= _ARMIJO * promised) | levelled | (line.close & (rise <= noise))
+    lower = rise <= _ARMIJO * promised
+    # Close to the mode, only a first and plain overshoot is told apart from noise.
+    overshot = (slope > -0.9 * line.slope) & (search.rejections == 0)
+    return jnp.where(line.close, ~overshot & (rise <= noise), lower | levelled)
 
 
 def _shorter(search: Search, model: Quadratic) -> PerGroup:
@@ -178,10 +188,18 @@ def _shorter(search: Search, model: Quadratic) -> PerGroup:
     line, length = search.line, search.leg.length
     promised = -length * line.slope
     parabola = promised / (2 * (model.value - line.value + promised))
+    secant = line.slope / (line.slope - model.groups.sum(model.gradient * search.step))
+    parabola = jnp.where(line.close, secant, parabola)
     share = jnp.where(jnp.isfinite(parabola), jnp.clip(parabola, 0.1, 0.5), 0.1)
     # Where the curvature almost vanishes, the step can be too long by hundreds of digits.
     plausible = 16 * search.leg.unit / jnp.abs(promised)
     return length * jnp.where(plausible < 1e-4, plausible, share)
+
+
+def _target(line: Line, rtol: float, atol: float) -> PerGroup:
+    dtype = line.value.dtype
+    tight = jnp.maximum(rtol, 64 * float(jnp.finfo(dtype).eps))
+    return jnp.maximum(atol, tight * jnp.minimum(1, line.largest_decrement)).astype(dtype)
 
 
 def _judge(
@@ -194,17 +212,16 @@ def _judge(
     rtol: float,
     atol: float,
 ) -> tuple[Flags, Line]:
-    """Whether the newly accepted point is a mode; and `line` with `close` and `fading` set.
+    """Whether the newly accepted point is a mode; and `line` with its record of the signs.
 
     No test changes with the units of any unknown. The objective's units enter only to make the
     test stricter, so that the error is also small in posterior sds.
     """
     groups, before, decrement = model.groups, search.line, line.decrement
     eps = float(jnp.finfo(x.dtype).eps)
-    tight = jnp.maximum(rtol, 64 * eps)
-    loose = jnp.sqrt(tight)
+    loose = jnp.sqrt(jnp.maximum(rtol, 64 * eps)).astype(x.dtype)
     scale = jnp.maximum(jnp.abs(x), reach)
-    small = (decrement <= atol) | (decrement <= tight * jnp.minimum(1, line.largest_decrement))
+    small = decrement <= _target(line, rtol, atol)
     small &= groups.all(jnp.abs(step) <= loose * scale)
     exact = jnp.isfinite(decrement) & groups.all(jnp.abs(step) <= 4 * eps * jnp.abs(x))
 
@@ -219,10 +236,15 @@ def _judge(
     close = (decrement <= loose) | (decrement**2 <= rounding)
     close &= groups.sum(weight * jnp.abs(step)) <= loose * groups.sum(weight * scale)
     close |= decrement**2 <= eps**1.5 * jnp.abs(line.value)
-    stalled = close & before.close & (decrement >= 0.99 * before.decrement)
+    stalled = close & before.close & (decrement >= 0.99 * before.least_decrement)
 
-    count = jnp.where(fading & (small | exact | close), before.fading + 1, 0)
-    return steady & (small | exact | stalled), line._replace(close=close, fading=count)
+    line = line._replace(
+        close=close,
+        least_decrement=jnp.where(stalled, before.least_decrement, decrement),
+        stalls=jnp.where(stalled, before.stalls + 1, 0),
+        fading=jnp.where(fading & (small | exact | close), before.fading + 1, 0),
+    )
+    return steady & (small | exact | (line.stalls >= 2)), line
 
 
 def replay(

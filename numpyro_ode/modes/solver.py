@@ -11,7 +11,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int, PyTree
 
-from numpyro_ode.linalg import Dense, Structure
+from numpyro_ode.linalg import Cholesky, Dense, Structure
 from numpyro_ode.modes import search as loop
 from numpyro_ode.modes.derivatives import frozen, with_derivative_of
 from numpyro_ode.modes.quadratic import Groups, Quadratic, Structured, Vector
@@ -50,12 +50,41 @@ class Problem(eqx.Module):
     args: PyTree
     like: PyTree
     """Any value of the unknowns."""
+    is_least_squares: bool = eqx.field(static=True, default=False)
 
     def unravel(self, x: Vector) -> PyTree:
         return ravel_pytree(self.like)[1](x)
 
     def __call__(self, x: Vector) -> tuple[PyTree, PyTree]:
         return self.fn(self.unravel(x), self.args)
+
+    def objective(self, x: Vector) -> Array:
+        output, _ = self(x)
+        return jnp.sum(ravel_pytree(output)[0] ** 2) / 2 if self.is_least_squares else output
+
+
+class Stationarity(eqx.Module):
+    """An equation whose root is the mode, with the inverse of its Jacobian there."""
+
+    problem: eqx.AbstractVar[Problem]
+
+    def equation(self, x: Vector) -> Vector:
+        return jax.grad(self.problem.objective)(x)
+
+    @abc.abstractmethod
+    def solve(self, x: Vector, b: Vector) -> Vector:
+        """The Jacobian's inverse times `b`, or NaN."""
+
+    def transpose_solve(self, x: Vector, b: Vector) -> Vector:
+        return self.solve(x, b)
+
+
+class FactorisedHessian(Stationarity):
+    problem: Problem
+    cholesky: Cholesky
+
+    def solve(self, x: Vector, b: Vector) -> Vector:
+        return self.cholesky.solve(b)
 
 
 class AbstractNewton(eqx.Module):
@@ -73,15 +102,22 @@ class AbstractNewton(eqx.Module):
     def blank_memory(self, problem: Problem, x: Vector) -> Any:
         """The memory that the first model gets."""
 
+    @abc.abstractmethod
+    def at_mode(self, problem: Problem, x: Vector, memory: Any) -> Stationarity | None:
+        """The equation that the mode solves; None leaves the choice to the adjoint."""
+
+    def _problem(self, fn: Callable, args: PyTree, y: PyTree) -> Problem:
+        return Problem(fn, args, frozen(y), isinstance(self, optx.AbstractLeastSquaresSolver))
+
     def init(self, fn: Callable, y: PyTree, args: PyTree, options: dict, *_: Any) -> Search:
         x0 = ravel_pytree(y)[0]
-        memory = self.blank_memory(Problem(fn, args, y), x0)
+        memory = self.blank_memory(self._problem(fn, args, y), x0)
         return loop.start(x0, Groups(), memory, options.get("keep_steps", 1))
 
     def step(
         self, fn: Callable, y: PyTree, args: PyTree, options: dict, state: Search, tags: Any
     ) -> tuple[PyTree, Search, PyTree]:
-        problem = Problem(fn, args, y)
+        problem = self._problem(fn, args, y)
         x = ravel_pytree(y)[0]
         model, aux = frozen(self).model(*frozen((problem, x, options)))
         new = loop.advance(*frozen((state, x, model, self.rtol, self.atol)))
@@ -131,6 +167,9 @@ class Newton(AbstractNewton, optx.AbstractMinimiser):  # type: ignore[misc]
 
     def blank_memory(self, problem: Problem, x: Vector) -> Any:
         return Structured.blank_memory(self._structure(x), x.dtype)
+
+    def at_mode(self, problem: Problem, x: Vector, memory: Any) -> Stationarity:
+        return FactorisedHessian(problem, memory)
 
     def model(self, problem: Problem, x: Vector, options: dict) -> tuple[Quadratic, PyTree]:
         def gradient(x: Vector) -> tuple[Vector, tuple]:

@@ -1,0 +1,142 @@
+"""Gauss-Newton and Levenberg-Marquardt, with each step found by conjugate gradients."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+from jaxtyping import Array, PyTree
+
+from numpyro_ode.modes import cg
+from numpyro_ode.modes.cg import Matvec
+from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive
+from numpyro_ode.modes.quadratic import (
+    RESTING,
+    Context,
+    Direction,
+    Flags,
+    Groups,
+    PerGroup,
+    Quadratic,
+    Vector,
+)
+from numpyro_ode.modes.solver import AbstractNewton, Problem
+
+
+class _LastSolve(NamedTuple):
+    gradient: Vector
+    predicted: Vector
+    """The gradient that the linear model expects after the whole step."""
+    scales: Vector
+
+
+class GaussNewtonCG(AbstractNewton, optx.AbstractLeastSquaresSolver):  # type: ignore[misc]
+    """Least squares from products with the Jacobian J, in memory linear in its two sides.
+
+    Each step solves (J^T J + shift D) step = -J^T r by conjugate gradients, as loosely as
+    Eisenstat and Walker's first rule allows, and is guarded by a line search. Pass
+    `options={"jac": "bwd"}` for residuals that have only a reverse-mode derivative.
+
+    Args:
+        rtol, atol: As for `Newton`.
+        damping: If positive, the first shift of Levenberg-Marquardt, relative to the diagonal D.
+            It then follows the ratio of actual to promised decrease, and ends at zero.
+        max_cg_steps: The most inner iterations for one step.
+        forcing: The loosest relative tolerance of an inner solve.
+    """
+
+    rtol: float = 1e-8
+    atol: float = 0.0
+    damping: float = 0.0
+    max_cg_steps: int = 1000
+    forcing: float = 0.1
+
+    def blank_memory(self, problem: Problem, x: Vector) -> _LastSolve:
+        return _LastSolve(jnp.zeros_like(x), jnp.zeros_like(x), jnp.ones_like(x))
+
+    def at_mode(self, problem: Problem, x: Vector, memory: Any) -> None:
+        return None
+
+    def model(self, problem: Problem, x: Vector, options: dict) -> tuple[Quadratic, PyTree]:
+        jac = options.get("jac", "fwd")
+        residuals, aux, jvp, vjp = linearise(problem, x, jac)
+        gradient = jax.grad(problem.objective)
+
+        def hessian() -> Matvec:
+            if jac == "fwd":
+                return jax.linearize(gradient, x)[1]
+            _, pull = jax.vjp(gradient, x)
+            return lambda v: pull(v)[0]
+
+        value = jnp.sum(residuals**2, keepdims=True) / 2
+        scales = column_scales(vjp, residuals, x)
+        return _Linearised(value, vjp(residuals), Groups(), self, scales, jvp, vjp, hessian), aux
+
+
+class _Linearised(Quadratic):
+    value: PerGroup
+    gradient: Vector
+    groups: Groups
+    solver: GaussNewtonCG
+    scales: Vector
+    jvp: Matvec
+    vjp: Matvec
+    hessian: Callable[[], Matvec]
+
+    @property
+    def finite(self) -> Flags:
+        rows = jnp.isfinite(self.gradient) & jnp.isfinite(self.scales)
+        return jnp.isfinite(self.value) & jnp.all(rows)
+
+    def curvature(self, v: Vector) -> PerGroup:
+        return jnp.sum(self.jvp(v) ** 2, keepdims=True)
+
+    def _matvec(self, shift: PerGroup) -> Matvec:
+        return lambda v: self.vjp(self.jvp(v)) + shift * self.scales * v
+
+    def _precondition(self, r: Vector) -> Vector:
+        return r / self.scales
+
+    def step(self, shift: PerGroup, unit: PerGroup) -> Vector:
+        return cg.solve(self._matvec(shift), -self.gradient, precondition=self._precondition)
+
+    def direction(self, context: Context, memory: _LastSolve) -> tuple[Direction, _LastSolve]:
+        shift = self._shift(context)
+        solved = cg.conjugate_gradients(
+            self._matvec(shift),
+            -self.gradient,
+            self._forcing(context, memory)[0],
+            jnp.where(context.accepted[0], self.solver.max_cg_steps, 0),
+            self._precondition,
+        )
+        positive = (shift == 0) & solved.converged
+        direction = Direction(solved.x, shift, positive, jnp.zeros_like(shift), jnp.array([False]))
+        new = _LastSolve(self.gradient, -solved.residual, self.scales)
+        return direction, jax.tree.map(lambda a, b: jnp.where(context.accepted, a, b), new, memory)
+
+    def _shift(self, context: Context) -> PerGroup:
+        damping, last = self.solver.damping, context.shift
+        least = 1e-3 * damping
+        shift = jnp.where(context.gain > 0.75, last / 10, last)
+        shift = jnp.where(context.gain < 0.25, jnp.maximum(4 * last, least), shift)
+        # Only an undamped step can show that the search has converged.
+        shift = jnp.where((shift < least) | (context.promise <= RESTING * context.unit), 0, shift)
+        return jnp.where(context.promise == 0, damping, shift).astype(last.dtype)
+
+    def _forcing(self, context: Context, last: _LastSolve) -> PerGroup:
+        """Solve as well as the last linear model predicted, and no better than the goal needs."""
+
+        def norm(g: Vector) -> Array:
+            return jnp.sqrt(jnp.sum(g * self._precondition(g)))
+
+        before = norm(last.gradient)
+        disagreement = norm(self.gradient - last.predicted) / before
+        decrement = jnp.sqrt(jnp.abs(context.promise)) * norm(self.gradient) / before
+        forcing = jnp.maximum(disagreement, 0.1 * context.target / decrement)
+        forcing = jnp.where(forcing < self.solver.forcing, forcing, self.solver.forcing)
+        return jnp.maximum(forcing, cg.default_rtol(forcing.dtype))
+
+    def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:
+        # J^T J is blind to saddles, so the check takes the exact Hessian.
+        return looks_positive(self.hessian(), self.scales, wanted[0])[None]
