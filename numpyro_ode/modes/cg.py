@@ -28,21 +28,33 @@ def default_rtol(dtype: DTypeLike) -> float:
     return max(1e-11, 8 * float(jnp.finfo(dtype).eps))
 
 
+def default_steps(size: int) -> int:
+    return 10 * size + 100
+
+
 def conjugate_gradients(
     matvec: Matvec,
     b: Vector,
     rtol: ArrayLike,
     max_steps: ArrayLike,
     precondition: Matvec = lambda r: r,
+    metric: Matvec = lambda v: v,
 ) -> Iterate:
-    """Iterate from zero until the preconditioned residual falls by `rtol`. Not differentiable."""
+    """Iterate from zero until the preconditioned residual falls by `rtol`. Not differentiable.
+
+    The matrix must be symmetric in the inner product a^T metric(b).
+    """
+
+    def dot(a: Vector, b: Vector) -> Array:
+        return jnp.sum(a * metric(b))
+
     eps = jnp.finfo(b.dtype).eps
     # Squares of a tiny or huge right-hand side would leave the floating-point range.
     size = jnp.max(jnp.abs(b), initial=0)
     size = jnp.where(size > 0, size, 1)
     b = b / size
     z = precondition(b)
-    first = _dot(b, z)
+    first = dot(b, z)
     goal = jnp.asarray(rtol, b.dtype) ** 2 * first
 
     def unfinished(carry: tuple) -> Array:
@@ -52,14 +64,14 @@ def conjugate_gradients(
     def iterate(carry: tuple) -> tuple:
         count, x, r, p, square, length, stiffest, _ = carry
         product = matvec(p)
-        curvature = _dot(p, product)
+        curvature = dot(p, product)
         # `length` is the squared norm of p in the preconditioner's metric.
         stiffest = jnp.maximum(stiffest, curvature / length)
         positive = curvature > eps * stiffest * length
         alpha = jnp.where(positive, square / curvature, 0)
         r = r - alpha * product
         z = precondition(r)
-        new_square = _dot(r, z)
+        new_square = dot(r, z)
         beta = new_square / square
         length = new_square + beta**2 * length
         return count + 1, x + alpha * p, r, z + beta * p, new_square, length, stiffest, positive
@@ -81,12 +93,8 @@ def solve(
     tolerance = max(rtol, 8 * float(jnp.finfo(b.dtype).eps)) if rtol else default_rtol(b.dtype)
 
     def inverse(matvec: Matvec, b: Vector) -> Vector:
-        steps = max_steps or 10 * b.size + 100
+        steps = max_steps or default_steps(b.size)
         result = conjugate_gradients(matvec, b, tolerance, steps, precondition)
         return jnp.where(result.converged, result.x, jnp.nan)
 
     return lax.custom_linear_solve(matvec, b, inverse, symmetric=True)
-
-
-def _dot(a: Vector, b: Vector) -> Array:
-    return jnp.sum(a * b)

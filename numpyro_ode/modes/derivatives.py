@@ -15,7 +15,7 @@ def frozen[T](tree: T) -> T:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
 
 
-def _partial_jvp(function: Callable, inputs: PyTree, tangents: PyTree) -> PyTree:
+def partial_jvp(function: Callable, inputs: PyTree, tangents: PyTree) -> PyTree:
     """The tangent of `function(inputs)`, where a tangent of None marks a constant."""
     moving = jax.tree.map(lambda t: t is not None, tangents, is_leaf=lambda t: t is None)
     varied, fixed = eqx.partition(inputs, moving, is_leaf=lambda x: x is None)
@@ -34,7 +34,7 @@ def with_derivative_of(value: PyTree, inputs: PyTree, *, function: Callable) -> 
 @with_derivative_of.def_jvp
 def _with_derivative_of_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> tuple:
     value, inputs = primals
-    tangent = _partial_jvp(function, inputs, tangents[1])
+    tangent = partial_jvp(function, inputs, tangents[1])
     return with_derivative_of(value, inputs, function=function), tangent
 
 
@@ -59,7 +59,7 @@ def implicit_root(
 def _implicit_root_jvp(primals: tuple, tangents: tuple, **functions: Any) -> tuple[Array, Array]:
     root, inputs = implicit_root(*primals, **functions), primals[1]
     equation, transpose_solve = functions["equation"], functions.get("transpose_solve")
-    forcing = _partial_jvp(lambda inputs: equation(root, inputs), inputs, tangents[1])
+    forcing = partial_jvp(lambda inputs: equation(root, inputs), inputs, tangents[1])
     fixed = frozen((root, inputs))
 
     def matvec(v: Array) -> Array:

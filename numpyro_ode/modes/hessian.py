@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 from numpyro_ode.linalg import Structure
 from numpyro_ode.modes import cg
 from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive
-from numpyro_ode.modes.quadratic import Groups, Structured, Vector
+from numpyro_ode.modes.quadratic import Vector, is_definite
 from numpyro_ode.modes.solver import FactorisedHessian, Problem, Stationarity, checked_structure
 from numpyro_ode.status import Status
 
@@ -49,9 +49,7 @@ def audit(
     objective = hessian.problem.objective
     value, gradient = jax.value_and_grad(objective)(x)
     if isinstance(hessian, FactorisedHessian):
-        model = Structured(value[None], jnp.zeros_like(x), Groups(), hessian.cholesky.matrix)
-        positive = model.is_minimum(jnp.array([True]), jnp.ones(1, x.dtype), hessian.cholesky)[0]
-        step = hessian.solve(x, gradient)
+        positive, step = is_definite(hessian.cholesky), hessian.solve(x, gradient)
     else:
         assert isinstance(hessian, _IterativeHessian)
         _, hvp = jax.linearize(hessian.equation, x)

@@ -26,7 +26,7 @@ from numpyro_ode.modes.quadratic import (
     Vector,
     generic_vector,
 )
-from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity
+from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity, vouched
 
 type Matrix = Float[Array, "size size"]
 
@@ -237,10 +237,7 @@ class LatentGaussianNewton(AbstractNewton, optx.AbstractMinimiser):  # type: ign
 
     def model(self, problem: Problem, x: Vector, options: dict) -> tuple[Quadratic, PyTree]:
         model = problem.args
-        given, aux = problem(x)
-        value = model.objective(x, model)
-        # The steps come from the model alone, so any other objective must not pass as solved.
-        value = jnp.where(jnp.isclose(given, value, rtol=1e-3), value, jnp.nan)
+        value, aux = vouched(problem, x, model.objective(x, model))
         slopes, curvatures = _derivatives(model, model.latents(x))
         residual = x + slopes
         gradient = model.covariance @ residual

@@ -60,10 +60,12 @@ def column_scales(vjp: Matvec, residuals: Residuals, x: Vector) -> Vector:
     return jnp.where(seen, scales, typical)
 
 
-def looks_positive(hvp: Matvec, scales: Vector, wanted: ArrayLike = True) -> Bool[Array, ""]:
+def looks_positive(
+    hvp: Matvec, scales: Vector, wanted: ArrayLike = True, metric: Matvec = lambda v: v
+) -> Bool[Array, ""]:
     """Whether a short Krylov search finds no direction of zero or negative curvature."""
     probe = generic_vector(scales.size, scales.dtype) * jnp.sqrt(scales)
     # One bad direction holds a share of about 1 / sqrt(size) of the probe.
     rtol = 0.01 / scales.size**0.5
     steps = jnp.where(wanted, min(2 * scales.size, _MOST_CHECK_STEPS), 0)
-    return cg.conjugate_gradients(hvp, probe, rtol, steps, lambda r: r / scales).positive
+    return cg.conjugate_gradients(hvp, probe, rtol, steps, lambda r: r / scales, metric).positive

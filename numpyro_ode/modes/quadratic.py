@@ -253,3 +253,12 @@ class Structured(Factorised):
 
     def probe(self, unit: PerGroup) -> Vector:
         return generic_vector(self.gradient.size, unit.dtype) * lax.rsqrt(self._metric(unit))
+
+
+def is_definite(cholesky: Cholesky) -> Bool[Array, ""]:
+    """Whether a factorised matrix is positive definite by more than rounding error."""
+    matrix = cholesky.matrix
+    groups = Groups(matrix.structure)
+    one = jnp.ones(groups.count, matrix.dtype)
+    model = Structured(one, jnp.zeros(matrix.structure.size, matrix.dtype), groups, matrix)
+    return jnp.all(model.is_minimum(one > 0, one, cholesky))

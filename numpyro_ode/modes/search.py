@@ -177,7 +177,8 @@ def _is_acceptable(search: Search, model: Quadratic) -> Flags:
     slope = model.groups.sum(model.gradient * search.step)
     noise = 1e-5 * jnp.abs(line.value) + 1e-2 * jnp.minimum(1, line.largest_decrement) ** 2
     levelled = (jnp.abs(slope) <= -line.slope / 2) & (rise <= noise)
-    lower = rise <= _ARMIJO * promised
+    rounding = 4 * jnp.finfo(rise.dtype).eps * jnp.abs(line.value)
+    lower = rise <= _ARMIJO * promised + jnp.where(slope < 0, rounding, 0)
     # Close to the mode, only a first and plain overshoot is told apart from noise.
     overshot = (slope > -0.9 * line.slope) & (search.rejections == 0)
     return jnp.where(line.close, ~overshot & (rise <= noise), lower | levelled)

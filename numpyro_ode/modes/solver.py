@@ -138,6 +138,16 @@ class AbstractNewton(eqx.Module):
         return y, aux, {}
 
 
+def vouched(problem: Problem, x: Vector, value: Array) -> tuple[Array, PyTree]:
+    """A special solver's own `value` of the objective, and the function's auxiliary output.
+
+    Such a solver takes its steps from `args` alone. If the function it was given is another, the
+    value is NaN, so that this doesn't pass as solved.
+    """
+    given, aux = problem(x)
+    return jnp.where(jnp.abs(given - value) <= 1e-3 * (1 + jnp.abs(value)), value, jnp.nan), aux
+
+
 def replay(inputs: tuple) -> Vector:
     """`search.replay` for a solver, in the form that `with_derivative_of` takes."""
     solver, problem, options, legs, offset = inputs
