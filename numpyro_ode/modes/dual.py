@@ -163,7 +163,8 @@ class _Linearised(Quadratic):
 
     def direction(self, context: Context, memory: None) -> tuple[Direction, None]:
         zero = jnp.zeros_like(self.value)
-        return Direction(self._step(context.accepted), zero, zero == 0, zero, zero > 0), None
+        step, behind = self._step(context.accepted), self.curvature(context.step)
+        return Direction(step, zero, zero == 0, zero, zero > 0, behind), None
 
     def is_minimum(self, wanted: Flags, unit: PerGroup, memory: None) -> Flags:
         hvp, metric = self.model.misfit_hessian(self.weights), self.model.background_cov.mv

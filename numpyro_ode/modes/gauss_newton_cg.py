@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optimistix as optx
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from numpyro_ode.modes import cg
+from numpyro_ode.modes.branch import if_any
 from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive
 from numpyro_ode.modes.quadratic import (
@@ -23,19 +25,25 @@ from numpyro_ode.modes.quadratic import (
 )
 from numpyro_ode.modes.solver import AbstractNewton, Problem
 
+_EXACT = -1.0
+"""The shift that stands for a step with the exact Hessian."""
+_SLOW = 0.02
+_MISJUDGED = 0.25
+_FEW = 8
+
 
 class _LastSolve(NamedTuple):
     gradient: Vector
     predicted: Vector
     """The gradient that the linear model expects after the whole step."""
-    scales: Vector
 
 
 class GaussNewtonCG(AbstractNewton, optx.AbstractLeastSquaresSolver):  # type: ignore[misc]
     """Least squares from products with the Jacobian J, in memory linear in its two sides.
 
     Each step solves (J^T J + shift D) step = -J^T r by conjugate gradients, as loosely as
-    Eisenstat and Walker's first rule allows, and is guarded by a line search. Pass
+    Eisenstat and Walker's first rule allows, and is guarded by a line search. If large residuals
+    stall it, the last steps take products with the exact Hessian instead. Pass
     `options={"jac": "bwd"}` for residuals that have only a reverse-mode derivative.
 
     Args:
@@ -53,7 +61,7 @@ class GaussNewtonCG(AbstractNewton, optx.AbstractLeastSquaresSolver):  # type: i
     forcing: float = 0.1
 
     def blank_memory(self, problem: Problem, x: Vector) -> _LastSolve:
-        return _LastSolve(jnp.zeros_like(x), jnp.zeros_like(x), jnp.ones_like(x))
+        return _LastSolve(jnp.zeros_like(x), jnp.zeros_like(x))
 
     def at_mode(self, problem: Problem, x: Vector, memory: Any) -> None:
         return None
@@ -98,25 +106,55 @@ class _Linearised(Quadratic):
     def _precondition(self, r: Vector) -> Vector:
         return r / self.scales
 
+    def _norm(self, gradient: Vector) -> Array:
+        return jnp.sqrt(jnp.sum(gradient * self._precondition(gradient)))
+
     def step(self, shift: PerGroup, unit: PerGroup) -> Vector:
-        return cg.solve(self._matvec(shift), -self.gradient, precondition=self._precondition)
+        exact, approximate = self.hessian(), self._matvec(shift)
+
+        def matvec(v: Vector) -> Vector:
+            return lax.cond(shift[0] == _EXACT, lambda: exact(v), lambda: approximate(v))
+
+        return cg.solve(matvec, -self.gradient, precondition=self._precondition)
 
     def direction(self, context: Context, memory: _LastSolve) -> tuple[Direction, _LastSolve]:
-        shift = self._shift(context)
-        solved = cg.conjugate_gradients(
-            self._matvec(shift),
-            -self.gradient,
-            self._forcing(context, memory)[0],
-            jnp.where(context.accepted[0], self.solver.max_cg_steps, 0),
-            self._precondition,
+        disagreement = self._norm(self.gradient - memory.predicted) / self._norm(memory.gradient)
+        forcing = self._forcing(context, memory, disagreement)[0]
+
+        def solve(matvec: Matvec, wanted: Flags) -> cg.Iterate:
+            steps = jnp.where(wanted[0], self.solver.max_cg_steps, 0)
+            return cg.conjugate_gradients(
+                matvec, -self.gradient, forcing, steps, self._precondition
+            )
+
+        # Where the residuals stay large, J^T J can misjudge the curvature for ever.
+        was_exact = context.shift == _EXACT
+        slow = (context.promise > 0) & (context.gain * context.promise < _SLOW * self.value)
+        wanted = context.accepted & (was_exact | (slow & (disagreement > _MISJUDGED)))
+
+        def with_hessian() -> tuple[cg.Iterate, Array]:
+            hvp = self.hessian()
+            return solve(hvp, wanted), jnp.sum(context.step * hvp(context.step))
+
+        nothing = cg.Iterate(context.step, context.step, jnp.array(False), jnp.array(False))
+        newton, behind = if_any(wanted, with_hessian, lambda: (nothing, self.value[0]))
+        exact, damping = wanted & newton.positive, self._shift(context)
+        solved = solve(self._matvec(damping), context.accepted & ~exact)
+        solved = jax.tree.map(lambda a, b: jnp.where(exact[0], a, b), newton, solved)
+        damping = jnp.where(exact, 0, damping)
+        direction = Direction(
+            step=solved.x,
+            shift=jnp.where(exact, _EXACT, damping),
+            positive=(damping == 0) & solved.converged,
+            bend=jnp.zeros_like(damping),
+            flat=jnp.array([False]),
+            behind=jnp.where(was_exact, behind, self.curvature(context.step)),
         )
-        positive = (shift == 0) & solved.converged
-        direction = Direction(solved.x, shift, positive, jnp.zeros_like(shift), jnp.array([False]))
-        new = _LastSolve(self.gradient, -solved.residual, self.scales)
+        new = _LastSolve(self.gradient, -solved.residual - damping * self.scales * solved.x)
         return direction, jax.tree.map(lambda a, b: jnp.where(context.accepted, a, b), new, memory)
 
     def _shift(self, context: Context) -> PerGroup:
-        damping, last = self.solver.damping, context.shift
+        damping, last = self.solver.damping, jnp.maximum(context.shift, 0)
         least = 1e-3 * damping
         shift = jnp.where(context.gain > 0.75, last / 10, last)
         shift = jnp.where(context.gain < 0.25, jnp.maximum(4 * last, least), shift)
@@ -124,17 +162,14 @@ class _Linearised(Quadratic):
         shift = jnp.where((shift < least) | (context.promise <= RESTING * context.unit), 0, shift)
         return jnp.where(context.promise == 0, damping, shift).astype(last.dtype)
 
-    def _forcing(self, context: Context, last: _LastSolve) -> PerGroup:
+    def _forcing(self, context: Context, last: _LastSolve, disagreement: Array) -> PerGroup:
         """Solve as well as the last linear model predicted, and no better than the goal needs."""
-
-        def norm(g: Vector) -> Array:
-            return jnp.sqrt(jnp.sum(g * self._precondition(g)))
-
-        before = norm(last.gradient)
-        disagreement = norm(self.gradient - last.predicted) / before
-        decrement = jnp.sqrt(jnp.abs(context.promise)) * norm(self.gradient) / before
+        shrinkage = self._norm(self.gradient) / self._norm(last.gradient)
+        decrement = jnp.sqrt(jnp.abs(context.promise)) * shrinkage
         forcing = jnp.maximum(disagreement, 0.1 * context.target / decrement)
-        forcing = jnp.where(forcing < self.solver.forcing, forcing, self.solver.forcing)
+        # So few unknowns are solved in full for about the price of one more linearisation.
+        loosest = self.solver.forcing if self.gradient.size > _FEW else 0.0
+        forcing = jnp.where(forcing < loosest, forcing, loosest)
         return jnp.maximum(forcing, cg.default_rtol(forcing.dtype))
 
     def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:

@@ -12,10 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
-from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from numpyro_ode.modes.branch import if_any
 from numpyro_ode.modes.derivatives import frozen
 from numpyro_ode.modes.quadratic import (
     Factorised,
@@ -119,7 +119,7 @@ class _Factor(NamedTuple):
             )
             return _cholesky(identity + (cross.T @ cross - down[:, None] * covariance * down) / c)
 
-        return cls(c, curvatures, convex, _if_concave(curvatures, concave, lambda: identity))
+        return cls(c, curvatures, convex, if_any(curvatures < 0, concave, lambda: identity))
 
     def solve(self, covariance: Matrix, b: Vector) -> Vector:
         up, down = _roots(self.curvatures)
@@ -131,7 +131,7 @@ class _Factor(NamedTuple):
             return x + convex(down * _cholesky_solve(self.concave, down * (covariance @ x)))
 
         x = convex(b)
-        return _if_concave(self.curvatures, corrected, lambda: x)
+        return if_any(self.curvatures < 0, corrected, lambda: x)
 
     def transpose_solve(self, covariance: Matrix, b: Vector) -> Vector:
         return (b - covariance @ self.solve(covariance, self.curvatures * b)) / self.c
@@ -139,11 +139,6 @@ class _Factor(NamedTuple):
 
 def _roots(curvatures: Vector) -> tuple[Vector, Vector]:
     return jnp.sqrt(jnp.maximum(curvatures, 0)), jnp.sqrt(jnp.maximum(-curvatures, 0))
-
-
-def _if_concave(curvatures: Vector, general: Callable, shortcut: Callable) -> Array:
-    # A batch branches as one: otherwise `vmap` would always run both sides.
-    return lax.cond(unvmap_any(jnp.any(curvatures < 0)), general, shortcut)
 
 
 def _cholesky(matrix: Matrix) -> Matrix:

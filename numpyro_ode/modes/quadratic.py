@@ -52,13 +52,15 @@ class Direction(NamedTuple):
 
     step: Vector
     shift: PerGroup
-    """The damping behind `step`."""
+    """The damping behind `step`, which `Quadratic.step` takes to repeat it."""
     positive: Flags
     """Whether `step` is the undamped step of a positive definite model, fit to judge a mode."""
     bend: PerGroup
     """The curvature along `step` if it leaves a saddle, which is negative; otherwise zero."""
     flat: Flags
     """Whether this is a stationary point with singular curvature, and no way down."""
+    behind: PerGroup
+    """The curvature here along the last step."""
 
 
 class Context(NamedTuple):
@@ -76,6 +78,8 @@ class Context(NamedTuple):
     """Minus the slope along the last step; zero if there was none."""
     target: PerGroup
     """The Newton decrement at which the search will stop."""
+    step: Vector
+    """The last step, before any shortening."""
 
 
 class Quadratic(eqx.Module):
@@ -164,7 +168,7 @@ class Factorised(Quadratic):
         step = step + jnp.where(groups.spread(bend < 0), escape, 0)
         flat = resting & (bend == 0) & (shift <= _LEAST_SHIFT)
         flat &= -slope <= jnp.finfo(unit.dtype).eps * unit
-        return Direction(step, shift, shift == 0, bend, flat), factor
+        return Direction(step, shift, shift == 0, bend, flat, self.curvature(context.step)), factor
 
     def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:
         # A singular matrix often factorises, with a pivot that is only rounding error. One round

@@ -13,12 +13,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from numpyro_ode.modes.quadratic import Context, Flags, Groups, PerGroup, Quadratic, Vector
+from numpyro_ode.modes.branch import if_any
+from numpyro_ode.modes.quadratic import (
+    Context,
+    Direction,
+    Flags,
+    Groups,
+    PerGroup,
+    Quadratic,
+    Vector,
+)
 from numpyro_ode.status import Status
 
 RUNNING = -1
 _ARMIJO = 1e-4
 _MOST_REJECTIONS = 40
+_MOST_FADING = 3
 
 
 class Leg(NamedTuple):
@@ -113,7 +123,7 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
     unit = jnp.where(unit > 0, unit, 1)
     gain = jnp.where(first, 1, -2 * decrease / line.slope)
     target = _target(line, rtol, atol)
-    context = Context(accepted, unit, leg.shift, gain, -line.slope, target)
+    context = Context(accepted, unit, leg.shift, gain, -line.slope, target, search.step)
     direction, memory = model.direction(context, search.memory)
 
     slope = groups.sum(model.gradient * direction.step)
@@ -131,11 +141,11 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
     )
     moved = groups.spread(accepted)
     reach = jnp.where(moved, jnp.maximum(search.reach, jnp.abs(x - leg.x)), search.reach)
-    converged, new_line = _judge(search, new_line, x, direction.step, reach, model, rtol, atol)
+    converged, new_line = _judge(search, new_line, x, direction, reach, model, rtol, atol)
 
     converged &= accepted
-    minimum = lax.cond(
-        jnp.any(converged), lambda: model.is_minimum(converged, unit, memory), lambda: converged
+    minimum = if_any(
+        converged, lambda: model.is_minimum(converged, unit, memory), lambda: converged
     )
 
     rejections = jnp.where(accepted, 0, search.rejections + rejected)
@@ -144,7 +154,7 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
         (rejected & (rejections >= _MOST_REJECTIONS), Status.NOT_CONVERGED),
         (rejected & first, Status.NOT_FINITE),
         (accepted & ~jnp.isfinite(slope), Status.NOT_CONVERGED),
-        (accepted & (direction.flat | (new_line.fading >= 3)), Status.NOT_A_MINIMUM),
+        (accepted & (direction.flat | (new_line.fading >= _MOST_FADING)), Status.NOT_A_MINIMUM),
         (converged & ~minimum, Status.NOT_A_MINIMUM),
         (converged & minimum, Status.OK),
     ]:
@@ -207,7 +217,7 @@ def _judge(
     search: Search,
     line: Line,
     x: Vector,
-    step: Vector,
+    direction: Direction,
     reach: Vector,
     model: Quadratic,
     rtol: float,
@@ -219,7 +229,7 @@ def _judge(
     test stricter, so that the error is also small in posterior sds.
     """
     groups, before, decrement = model.groups, search.line, line.decrement
-    eps = float(jnp.finfo(x.dtype).eps)
+    step, eps = direction.step, float(jnp.finfo(x.dtype).eps)
     loose = jnp.sqrt(jnp.maximum(rtol, 64 * eps)).astype(x.dtype)
     scale = jnp.maximum(jnp.abs(x), reach)
     small = decrement <= _target(line, rtol, atol)
@@ -227,7 +237,7 @@ def _judge(
     exact = jnp.isfinite(decrement) & groups.all(jnp.abs(step) <= 4 * eps * jnp.abs(x))
 
     # The gradient also vanishes towards an inflection or an asymptote, but so does the curvature.
-    ratio = model.curvature(search.step) / before.curvature
+    ratio = direction.behind / before.curvature
     fading = ratio < 0.75
     steady = ~fading & ~(ratio > 1.33)
 
@@ -239,11 +249,14 @@ def _judge(
     close |= decrement**2 <= eps**1.5 * jnp.abs(line.value)
     stalled = close & before.close & (decrement >= 0.99 * before.least_decrement)
 
+    # An asymptote must be told before the gradient underflows, since zero looks like a mode.
+    underflowing = before.decrement**2 < float(jnp.finfo(x.dtype).tiny) / eps**2
+    faded = jnp.where(underflowing, _MOST_FADING, before.fading + 1)
     line = line._replace(
         close=close,
         least_decrement=jnp.where(stalled, before.least_decrement, decrement),
         stalls=jnp.where(stalled, before.stalls + 1, 0),
-        fading=jnp.where(fading & (small | exact | close), before.fading + 1, 0),
+        fading=jnp.where(fading & (small | exact | close | underflowing), faded, 0),
     )
     return steady & (small | exact | (line.stalls >= 2)), line
 
