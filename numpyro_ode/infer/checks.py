@@ -1,5 +1,6 @@
 """Checks of an engine's arguments, and warnings about its result that say what to try."""
 
+import itertools
 import math
 import numbers
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from numpyro_ode.infer.nuts import Draws
 
 LARGEST_RESULT = 32e9
+_MOST_DIAGNOSED = 64
 
 
 def check_counts(**counts: tuple[Any, int]) -> None:
@@ -60,7 +62,11 @@ def warn_of_failures(density: Density, failures: np.ndarray, tries: str) -> None
 
 
 def warn_of_sampling(
-    layout: Layout, draws: "Draws", posterior: dict[str, np.ndarray], max_tree_depth: int
+    layout: Layout,
+    draws: "Draws",
+    posterior: dict[str, np.ndarray],
+    max_tree_depth: int,
+    target_accept: float,
 ) -> None:
     from arviz_stats.base import array_stats
 
@@ -68,8 +74,8 @@ def warn_of_sampling(
     if diverged := int(draws.diverging.sum()):
         warn(
             f"{diverged} of {draws.lp.size} transitions diverged, so the draws may miss part of "
-            "the posterior. Try `target_accept=0.99`. In a hierarchical model, write the effects "
-            "as standard normals times their scale, or integrate them out with `marginalize`."
+            f"the posterior. Try a `target_accept` above {target_accept}, or tighter priors. If "
+            "the model has a latent field, integrate it out with `marginalize`."
         )
     if (saturated := np.mean(draws.n_steps >= 2**max_tree_depth - 1)) > 0.05:
         warn(
@@ -85,24 +91,10 @@ def warn_of_sampling(
             "typical of a centred hierarchical model: non-centre it, or use `marginalize`."
         )
 
-    names = np.array(
-        [
-            label(name, index)
-            for name in layout.shapes
-            for index in np.ndindex(layout.sites[name].shape)
-        ]
-    )
-    values = np.dstack([posterior[name].reshape(chains, length, -1) for name in layout.shapes])
-    # A constraint can fix an entry, as in a Cholesky factor. If all are fixed, nothing moved.
-    varies = np.ptp(values, axis=(0, 1)) > 0
-    if not varies.any():
+    names, values = _suspects(layout, posterior, draws.lp)
+    if not len(names):
         warn("The chains never moved. Check that the density is smooth where they started.")
         return
-    names, values = names[varies], np.moveaxis(values, -1, 0)[varies]
-    # Ranks are slow to compute, so of very many parameters only the likeliest culprits get them.
-    if len(names) > 100:
-        suspects = np.argsort(-_suspicion(values))[:100]
-        names, values = names[suspects], values[suspects]
     half = length // 2
     halves = values if chains > 1 else values[..., : 2 * half].reshape(-1, 2, half)
     with np.errstate(all="ignore"):
@@ -122,6 +114,25 @@ def warn_of_sampling(
         )
 
 
+def _suspects(
+    layout: Layout, posterior: dict[str, np.ndarray], lp: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The names and draws of the unknowns to diagnose. Ranks are slow, so there are few."""
+    sites = {name: posterior[name] for name in layout.shapes if name in posterior}
+    if len(sites) < len(layout.shapes):
+        sites["the log density"] = lp
+    columns = [
+        (label(name, index), values[:, :, *index])
+        for name, values in sites.items()
+        for index in np.ndindex(values.shape[2:])
+    ]
+    slabs = itertools.batched((values for _, values in columns), _MOST_DIAGNOSED)
+    suspicion = np.concatenate([_suspicion(np.array(slab)) for slab in slabs])
+    # A constraint can fix an entry, as in a Cholesky factor.
+    worst = [columns[i] for i in np.argsort(-suspicion)[:_MOST_DIAGNOSED] if suspicion[i] >= 0]
+    return np.array([name for name, _ in worst]), np.array([values for _, values in worst])
+
+
 def _suspicion(values: np.ndarray) -> np.ndarray:
     """The share of the variance, of the values or of their sizes, that lies between batches."""
     count, chains, length = values.shape
@@ -129,5 +140,6 @@ def _suspicion(values: np.ndarray) -> np.ndarray:
     shares = []
     for series in (values, np.abs(values - values.mean(axis=(1, 2), keepdims=True))):
         means = series.reshape(count, chains * 8, -1).mean(axis=-1)
-        shares.append(means.var(axis=1) / series.var(axis=(1, 2)))
-    return np.maximum(*shares)
+        with np.errstate(all="ignore"):
+            shares.append(means.var(axis=1) / series.var(axis=(1, 2)))
+    return np.where(np.ptp(values, axis=(1, 2)) > 0, np.fmax(*shares), -1)

@@ -52,9 +52,9 @@ def _as_array(value: Any) -> Any:
         value = value.astype(float).filled(np.nan)  # `asarray` would expose what the mask hides.
     elif isinstance(value, np.integer | np.bool_):
         return value.item()
-    elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value
     elif not (isinstance(value, float) or hasattr(value, "__array__")):
+        return value
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return value
     array = np.asarray(value)
     return array.astype(np.float64) if array.dtype.kind == "f" else array

@@ -1,13 +1,15 @@
 """A model with its data, as a log density over one flat, unconstrained vector."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from numpyro import handlers
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.data import Data
@@ -32,6 +34,12 @@ class Point(NamedTuple):
     log_density: Float[Any, ""]
     gradient: Float[Any, " size"]
     failures: Int[Any, " guards"]
+
+
+class Evaluate(Protocol):
+    """The density at a position. A point `near` it gives an inner search a better start."""
+
+    def __call__(self, position: np.ndarray, near: Point | None = None, /) -> Point: ...
 
 
 class Density:
@@ -59,35 +67,40 @@ class Density:
                 f"`numpyro.param` sites stay at their initial values: {in_words(params)}. To "
                 "estimate one, sample it from a prior, which may be `ImproperUniform`."
             )
-        self._programs = _programs_of(model, (repr(self.layout), fingerprint(prior.jaxpr)))
+        self.fingerprint = (repr(self.layout), fingerprint(prior.jaxpr))
+        self._programs = _programs_of(model, self.fingerprint)
         self.guards = self.layout.names("guard")
         self.position = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
         self.score = jax.jit(self._score)
         self.point = jax.jit(self._point)
         self._prior = self.program("prior", lambda: prior, quick=True)
 
+    def bound(self, floats: list) -> Callable[[], Any]:
+        """The model with its arguments, given the traced stand-ins for `self.floats`."""
+        return functools.partial(self.model, **self.data.arguments(floats))
+
     def program(self, name: Any, trace: Callable[[], Any], *, quick: bool = False) -> Callable:
-        """The compiled program `name`, bound to the data, which are its last argument.
+        """The compiled program `name`, bound to `floats`, which are its last argument.
 
         `quick` is for a program that runs for less time than it would take to optimise.
         """
         if name not in self._programs:
             options = {"xla_backend_optimization_level": 0} if quick else {}
             self._programs[name] = compile_in_background(trace(), **options)
-        run, floats = self._programs[name], self.data.floats
-        return lambda *args: run(*args, floats)
+        run = self._programs[name]
+        return lambda *args: run(*args, self.floats)
 
-    def evaluator(self, *, jacobian: bool = True) -> Callable[[np.ndarray], Point]:
+    def evaluator(self, *, jacobian: bool = True) -> Evaluate:
         """A compiled function from a position to its `Point`, in NumPy."""
         run = self.program(
             ("gradient", jacobian),
             lambda: jax.jit(self._packed, static_argnums=0).trace(
-                jacobian, self.position, self.data.floats
+                jacobian, self.position, self.floats
             ),
         )
         size = self.layout.size
 
-        def evaluate(position: np.ndarray) -> Point:
+        def evaluate(position: np.ndarray, near: Point | None = None) -> Point:
             packed = np.asarray(run(position))
             return Point(position, packed[0], packed[1 : size + 1], packed[size + 1 :].astype(int))
 
@@ -97,8 +110,42 @@ class Density:
         """An unconstrained position drawn from the prior."""
         return np.asarray(self._prior(key)[0])
 
+    def unconstrain(self, values: Mapping[str, Any]) -> np.ndarray:
+        """The position of some sites' values, which is NaN in the entries of the others."""
+        shapes = {name: self.layout.sites[name].shape for name in self.layout.shapes}
+        given = {}
+        for name, value in values.items():
+            if name not in shapes:
+                raise ValueError(f"`init` names '{name}', but the unknowns are {list(shapes)}.")
+            try:
+                given[name] = np.broadcast_to(np.asarray(value, float), shapes[name])
+            except ValueError:
+                raise ValueError(f"`init` must give '{name}' the shape {shapes[name]}.") from None
+
+        def free(given: dict, floats: list) -> dict:
+            model = handlers.substitute(self.bound(floats), data=given)
+            return runs.draw_prior(model, jax.random.key(0))[1].free
+
+        run = self.program(
+            ("unconstrain", *given), lambda: jax.jit(free).trace(given, self.floats), quick=True
+        )
+        position, entries, drawn = (
+            np.full(self.layout.size, np.nan),
+            self.layout.entries(),
+            run(given),
+        )
+        for name in given:
+            position[entries[name]] = drawn[name]
+            if not np.isfinite(position[entries[name]]).all():
+                raise ValueError(f"`init` gives '{name}' a value that is not inside its support.")
+        return position
+
+    def locations_and_scales(self, key: np.ndarray) -> dict[str, np.ndarray]:
+        """Of the priors that have them, given the draw of the other unknowns for `key`."""
+        return {name: np.asarray(pair) for name, pair in self._prior(key)[1].items()}
+
     def observed(self) -> dict[str, np.ndarray]:
-        values = self._prior(np.zeros(KEY.shape, KEY.dtype))[1]
+        values = self._prior(np.zeros(KEY.shape, KEY.dtype))[2]
         return {name: np.array(values[name]) for name in self.layout.names("observed")}
 
     def failures(self, score: runs.Score) -> Int[Array, " guards"]:
@@ -107,16 +154,16 @@ class Density:
         return jnp.array([jnp.bitwise_or.reduce(mask) for mask in masks], jnp.int32)
 
     def _trace_prior(self, data: Data) -> jax.stages.Traced:
-        def prior(key: Array, floats: list) -> tuple[Array, dict]:
+        def prior(key: Array, floats: list) -> tuple[Array, dict, dict]:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
-            self.layout, free, observed = runs.draw_prior(self.model, data.arguments(floats), key)
-            return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, free.values())]), observed
+            self.layout, drawn = runs.draw_prior(self.bound(floats), key)
+            return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, drawn.free.values())]), *drawn[1:]
 
-        self.data = data
-        return jax.jit(prior).trace(KEY, data.floats)
+        self.data, self.floats = data, data.floats
+        return jax.jit(prior).trace(KEY, self.floats)
 
     def _score(self, position: Array, floats: list) -> runs.Score:
-        return runs.score(self.model, self.data.arguments(floats), self.layout.unflatten(position))
+        return runs.score(self.bound(floats), self.layout.unflatten(position))
 
     def _point(self, position: Array, floats: list, jacobian: float = 1.0) -> Point:
         def log_density(position: Array) -> tuple[Array, Array]:
@@ -124,14 +171,20 @@ class Density:
             return score.log_joint + jacobian * score.log_jacobian, self.failures(score)
 
         (value, failures), gradient = jax.value_and_grad(log_density, has_aux=True)(position)
-        good = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & jnp.all(failures == 0)
-        return Point(
-            position, jnp.where(good, value, -jnp.inf), jnp.where(good, gradient, 0.0), failures
-        )
+        return masked(Point(position, value, gradient, failures))
 
     def _packed(self, jacobian: bool, position: Array, floats: list) -> Array:
         point = self.point(position, floats) if jacobian else self.point(position, floats, 0.0)
         return jnp.hstack(point[1:])  # Fetching one array costs a third as much as three.
+
+
+def masked(point: Point) -> Point:
+    """The point with no density and no gradient, if anything about it failed."""
+    good = jnp.isfinite(point.log_density + jnp.sum(point.gradient)) & jnp.all(point.failures == 0)
+    return point._replace(
+        log_density=jnp.where(good, point.log_density, -jnp.inf),
+        gradient=jnp.where(good, point.gradient, 0.0),
+    )
 
 
 def _programs_of(model: Callable, trace: tuple) -> dict:

@@ -1,13 +1,15 @@
 """The quick engine: a Gaussian at the mode, in unconstrained space."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import numpy as np
 
 from numpyro_ode.infer import checks
+from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
+from numpyro_ode.infer.effects import Effects
 from numpyro_ode.infer.importance import FEWEST_DRAWS, smoothed_weights
 from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.progress import Progress
@@ -31,6 +33,8 @@ def laplace(
     jacobian: bool = True,
     progress: bool = True,
     starts: int = 16,
+    init: Mapping[str, Any] | None = None,
+    omit: Collection[str] = (),
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
 ) -> "xr.DataTree":
@@ -45,6 +49,8 @@ def laplace(
             maximum-likelihood estimate under flat priors and a penalised one otherwise.
         progress: Whether to show the stage that the fit has reached.
         starts: How many searches look for the mode.
+        init: Values of some or all unknowns, from which one of the searches starts.
+        omit: Sites and groups to leave out of the result.
         dims: Names for the axes of sites, beyond those that plates give.
         coords: Labels along those axes.
 
@@ -67,20 +73,22 @@ def laplace(
                 f"of at most {_MOST_UNKNOWNS:,}. Integrate the large sites out with `marginalize`."
             )
         evaluate = density.evaluator(jacobian=bool(jacobian))
-        recorder = Recorder(density, dims, coords)
+        recorder = Recorder(density, dims, coords, omit)
         checks.check_result_size(max(draws, 2 * layout.size), recorder.width)
         prepare_report()
 
         bar.stage("search")
-        points = find_starts(density, evaluate, starts, rng)
+        points = find_starts(
+            Coordinates.non_centred(density, Effects()), evaluate, starts, init, rng
+        )
         found = survey(evaluate, points, precise=True)
         if found.stray and not found.modes:
             _refuse(layout, found.stray, points.scale)
         if found.stray:
             warn(
-                "The Gaussian is at a local mode: the density is as high or higher elsewhere, where "
-                f"it has no mode in {_culprits(layout, found.stray, points.scale)}. If the model "
-                "is hierarchical, integrate its effects out with `marginalize`."
+                "The Gaussian is at a local mode: the density is as high or higher elsewhere, "
+                f"where it has no mode in {_culprits(layout, found.stray, points.scale)}. If the "
+                "model is hierarchical, integrate its effects out with `marginalize`."
             )
         checks.warn_of_modes(layout, found, "The Gaussian covers only one.")
         # An estimate is the highest mode. A posterior's main mode is the heaviest.
@@ -103,9 +111,9 @@ def laplace(
             stats["log_weight"], attrs["pareto_k"] = weights
             if not weights.are_reliable:
                 warn(
-                    f"The Gaussian is a poor fit to the posterior (Pareto k {weights.pareto_k:.2f}), "
-                    "so its intervals and log evidence are unreliable. Use `mcmc`, or integrate "
-                    "any random effects out with `marginalize` first."
+                    f"The Gaussian is a poor fit (Pareto k {weights.pareto_k:.2f}), so its "
+                    "intervals and log evidence are unreliable. Use `mcmc`, or integrate any "
+                    "random effects out with `marginalize` first."
                 )
         bar.stage("done")
         attrs["warnings"] = "\n".join(warnings)
@@ -161,7 +169,7 @@ def _draw(
 
 def _refuse(layout: Layout, stray: Peak, scale: np.ndarray) -> NoReturn:
     raise ValueError(
-        f"There is no mode to fit a Gaussian to. Not identified: {_culprits(layout, stray, scale)}. "
+        f"There is no mode for a Gaussian. Not identified: {_culprits(layout, stray, scale)}. "
         "The density is flat that way, or keeps rising towards a boundary, or is not smooth. Add "
         "priors, or remove a redundant parameter. If the model is hierarchical, integrate its "
         "effects out with `marginalize`, or use `mcmc`."

@@ -99,6 +99,10 @@ class Layout:
             for (name, shape), end in zip(self.shapes.items(), ends, strict=True)
         }
 
+    def entries(self) -> dict[str, np.ndarray]:
+        """Where each unknown's entries lie in a position."""
+        return self.unflatten(np.arange(self.size))
+
     def labels(self) -> list[str]:
         """A name such as `eta[3, 0]` for each entry of a position."""
         return [

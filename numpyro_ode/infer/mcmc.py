@@ -1,24 +1,27 @@
 """The exact engine: NUTS, started from a search for the modes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from numpyro_ode.infer import checks
+from numpyro_ode.infer.checkpoint import Checkpoint
+from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
+from numpyro_ode.infer.effects import read_priors, with_scaled
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
-from numpyro_ode.infer.search import Survey, survey
+from numpyro_ode.infer.search import survey
 from numpyro_ode.infer.starts import find_starts
 from numpyro_ode.infer.warn import collected_warnings
 
 if TYPE_CHECKING:
     import xarray as xr
 
-# Beyond this many unknowns, a dense curvature would cost more than the warm-up that it shortens.
-_LARGEST_SEARCH = 1000
+_TARGETS = (0.85, 0.95, 0.99)
 
 
 def mcmc(
@@ -33,6 +36,9 @@ def mcmc(
     target_accept: float | None = None,
     max_tree_depth: int = 10,
     starts: int = 16,
+    init: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    omit: Collection[str] = (),
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, Any] | None = None,
 ) -> "xr.DataTree":
@@ -47,14 +53,18 @@ def mcmc(
         progress: Whether to show a progress bar.
         warmup: Warm-up draws for each chain. By default it goes on until the chains agree.
         target_accept: The mean acceptance probability that sets the step size. By default it is
-            0.8, and rises to 0.95 and then 0.99 if the warm-up diverges.
+            0.85, and rises to 0.95 and then 0.99 if trajectories diverge.
         max_tree_depth: A trajectory takes fewer than `2**max_tree_depth` steps.
         starts: How many searches look for modes before the chains start.
+        init: Values of some or all unknowns, from which one of those searches starts.
+        checkpoint: A file that keeps every draw as it is made. The same call resumes from it.
+        omit: Sites and groups to leave out of the result.
         dims: Names for the axes of sites, beyond those that plates give.
         coords: Labels along those axes.
 
     Returns:
-        An ArviZ `DataTree`. Any warnings are also kept in its `attrs["warnings"]`.
+        An ArviZ `DataTree`. Any warnings are also kept in its `attrs["warnings"]`. After Ctrl-C it
+        has the draws so far, and `attrs["partial"]` is 1.
     """
     checks.check_counts(seed=(seed, 0), chains=(chains, 1), draws=(draws, 1), starts=(starts, 1))
     checks.check_counts(max_tree_depth=(max_tree_depth, 1))
@@ -67,49 +77,57 @@ def mcmc(
     with jax.enable_x64(True), collected_warnings() as warnings, Progress(progress) as bar:
         bar.stage("setup")
         density = Density(model, data)
-        size = density.layout.size
-        evaluate = density.evaluator()
+        density.evaluator()
         # BlackJAX is slow to import, so it waits until the compiler has something to do.
-        from numpyro_ode.infer import nuts, warmup as adaptation
+        from numpyro_ode.infer import nuts
+        from numpyro_ode.infer.sampling import sample
+        from numpyro_ode.infer.warmup import start_chains, warm_up
 
-        # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
-        rank = min(size, 400 if density.guards else 64)
-        sampler = nuts.Sampler(density, rank, max_tree_depth)
-        recorder = Recorder(density, dims, coords)
+        recorder = Recorder(density, dims, coords, omit)
         checks.check_result_size(chains * draws, recorder.width)
-        prepare_report()
+        options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init)
+        with Checkpoint(checkpoint, density, options) as saved:
+            effects, candidates = read_priors(density)
+            coordinates = Coordinates.non_centred(density, effects)
+            evaluate = coordinates.evaluator()
+            points = find_starts(coordinates, evaluate, max(starts, chains), init, rng)
+            effects = with_scaled(effects, candidates, density, evaluate, points.points[0].position)
+            coordinates = Coordinates.non_centred(density, effects)
+            # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
+            rank = min(density.layout.size, 400 if density.guards else 64)
+            sampler = nuts.Sampler(coordinates, rank, max_tree_depth, chains, saved, bar.tick)
+            prepare_report()
 
-        bar.stage("search")
-        points = find_starts(density, evaluate, max(starts, chains), rng)
-        if size <= _LARGEST_SEARCH:
+            bar.stage("search")
             found = survey(evaluate, points, precise=False)
-        else:
-            found = Survey([], np.zeros(0), None, points.points)
-        checks.warn_of_modes(
-            density.layout,
-            found,
-            "The chains start in different modes and seldom cross, so the draws don't weigh them.",
-        )
+            checks.warn_of_modes(
+                density.layout,
+                found,
+                "The chains start in different modes and seldom cross, so the draws don't weigh "
+                "them.",
+            )
 
-        bar.stage("warm-up", None if warmup is None else chains * warmup)
-        started = adaptation.start_chains(evaluate, points, found, chains, rank, rng)
-        warmed = adaptation.warm_up(sampler, *started, warmup, target_accept, bar.tick)
-
-        bar.stage("sampling", chains * draws)
-        _, drawn = sampler.run(warmed.chains, warmed.metric, draws, bar.tick)
+            bar.stage("warm-up", None if warmup is None else chains * warmup)
+            states, metric = start_chains(evaluate, points, found, chains, rank, rng)
+            settings = nuts.Settings(coordinates, metric, target_accept or _TARGETS[0])
+            states, settings = warm_up(sampler, states, settings, warmup, at_mode=bool(found.modes))
+            higher = _TARGETS[1:] if target_accept is None and warmup is None else ()
+            sampled = sample(sampler, states, settings, draws, higher, recorder, bar)
 
         bar.stage("report")
-        records = recorder.records(drawn.position, rng)
+        records, drawn = sampled.records, sampled.draws
         checks.warn_of_failures(density, drawn.failures, "trajectories")
-        checks.warn_of_sampling(density.layout, drawn, records.posterior, max_tree_depth)
-        stats = drawn._asdict()
-        del stats["position"], stats["gradient"]
+        checks.warn_of_sampling(
+            density.layout, drawn, records.posterior, max_tree_depth, sampled.target_accept
+        )
+        stats = {name: rows for name, rows in drawn._asdict().items() if rows is not None}
         bar.stage("done")
         attrs = {
             "engine": "mcmc",
             "seed": str(seed),
-            "warmup": int(warmed.chains[0].iteration),
-            "target_accept": warmed.target_accept,
+            "partial": int(drawn.lp.shape[1] < draws),
+            "warmup": sampled.warmup,
+            "target_accept": sampled.target_accept,
             "warnings": "\n".join(warnings),
         }
         return recorder.tree(records, stats, attrs | bar.seconds)

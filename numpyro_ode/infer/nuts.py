@@ -14,13 +14,14 @@ from blackjax.mcmc.hmc import HMCState
 from blackjax.mcmc.integrators import IntegratorState
 from jaxtyping import Array
 
-from numpyro_ode.infer.density import KEY, Density, Point
+from numpyro_ode.infer.checkpoint import Checkpoint
+from numpyro_ode.infer.coordinates import Coordinates
+from numpyro_ode.infer.density import KEY, Point
 from numpyro_ode.infer.metric import Metric
-from numpyro_ode.infer.programs import CORES, fill_rows, in_threads
+from numpyro_ode.infer.programs import Table, fill_rows, first_rows, in_threads
 
 # A chunk should take about this long, so that the progress bar moves and Ctrl-C is heard.
 _CHUNK_SECONDS = 0.2
-GAMMA = 0.05
 
 
 class Chain(NamedTuple):
@@ -36,6 +37,10 @@ class Chain(NamedTuple):
         point = point._replace(failures=point.failures.astype(np.int32))
         return cls(point, key, np.int64(0), None).with_step(step_size)
 
+    def at(self, point: Point) -> "Chain":
+        """The chain, moved to another point that has a density."""
+        return self._replace(point=point._replace(failures=self.point.failures))
+
     def with_step(self, step_size: float) -> "Chain":
         """The chain with its adaptation begun afresh from `step_size`."""
         log_step = np.log(np.float64(step_size))
@@ -50,9 +55,13 @@ class Chain(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """One row for each transition. `failures` covers every leapfrog step, as in `Point`."""
+    """One row for each transition. `failures` covers every leapfrog step, as in `Point`.
+
+    `position` is the density's own. `gradient` and `lp` belong to the `whitened` one.
+    """
 
     position: Any
+    whitened: Any
     gradient: Any
     lp: Any
     energy: Any
@@ -64,92 +73,143 @@ class Draws(NamedTuple):
     failures: Any
 
 
+class Settings(NamedTuple):
+    """How to sample. With a `target_accept` the step adapts, by more if `gamma` is smaller.
+
+    A trajectory is cut off `reach` steps from where it began, which only a warm-up may ask for.
+    """
+
+    coordinates: Coordinates
+    metric: Metric
+    target_accept: float = 0.0
+    gamma: float = 1.0
+    reach: float = np.inf
+
+
 class Sampler:
     """Runs chains on a density, each in its own thread, so that none waits for another."""
 
-    def __init__(self, density: Density, rank: int, max_tree_depth: int) -> None:
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        rank: int,
+        max_tree_depth: int,
+        chains: int,
+        checkpoint: Checkpoint,
+        tick: Callable[[int], Any],
+    ) -> None:
+        density = coordinates.density
         size = density.layout.size
-        self.rank = rank
-        self._capacity = int(np.clip(2**19 // size, 1, 250))
-        self._chunk = min(8, self._capacity)
+        self._checkpoint, self._tick = checkpoint, tick
+        self._capacity = int(np.clip(2**18 // size, 1, 250))
+        self._chunk = 1
 
+        @functools.cache
         def trace() -> jax.stages.Traced:
             zeros = np.zeros(size)
             point = Point(zeros, np.float64(0), zeros, np.zeros(len(density.guards)))
             chain = Chain.start(point, np.zeros(KEY.shape, KEY.dtype), 1.0)
-            advance = functools.partial(_advance, density.point, self._capacity, max_tree_depth)
-            metric = Metric.diagonal(zeros, rank)
-            return jax.jit(advance).trace(chain, metric, 0.0, 0, density.data.floats)
+            advance = functools.partial(_advance, coordinates, self._capacity, max_tree_depth)
+            settings = Settings(coordinates, Metric.diagonal(zeros, rank))
+            return jax.jit(advance).trace(chain, _arrays(settings), 0, density.floats)
 
-        self._advance = density.program(("nuts", rank, max_tree_depth), trace)
+        self._programs = []
+        for device in jax.local_devices()[:chains]:
+            with jax.default_device(device):
+                name = ("nuts", coordinates.effects.key, rank, max_tree_depth, device)
+                self._programs.append(density.program(name, trace))
 
     def run(
         self,
         chains: list[Chain],
-        metric: Metric,
+        settings: Settings,
         count: int,
-        tick: Callable[[int], Any],
-        target_accept: float | None = None,
+        sink: Callable[[int, int, Draws], Any],
+    ) -> list[Chain]:
+        """Advance every chain by `count` draws, which go to `sink(chain, offset, draws)`."""
+        arrays = _arrays(settings)
+
+        def run_chain(index: int) -> Chain:
+            chain, done = chains[index], 0
+            advance = self._programs[index % len(self._programs)]
+            while done < count:
+                iteration = int(chain.iteration)
+                if saved := self._checkpoint.read(index, iteration):
+                    chain, draws = _SAVED.unflatten(saved)
+                else:
+                    size, began = min(self._chunk, count - done), time.perf_counter()
+                    chain, draws = advance(chain, arrays, size)
+                    chain, draws = jax.tree.map(np.asarray, chain), first_rows(draws, size)
+                    in_time = size * _CHUNK_SECONDS / (time.perf_counter() - began)
+                    self._chunk = int(np.clip(in_time, 1, self._capacity))
+                    if not settings.target_accept:  # Only a warm-up learns from these.
+                        draws = draws._replace(whitened=np.zeros(0), gradient=np.zeros(0))
+                    self._checkpoint.write(index, iteration, jax.tree.leaves((chain, draws)))
+                sink(index, done, draws)
+                done += len(draws.lp)
+                self._tick(len(draws.lp))
+            return chain
+
+        return in_threads(run_chain, range(len(chains)), len(chains))
+
+    def collect(
+        self, chains: list[Chain], settings: Settings, count: int
     ) -> tuple[list[Chain], Draws]:
-        """Advance every chain by `count` draws, adapting its step if there is a target."""
-        metric = jax.device_put(metric)
+        """`run`, returning the draws with a leading axis of chains."""
+        table = Table(len(chains), count)
+        return self.run(chains, settings, count, table.write), table.columns
 
-        def run_chain(chain: Chain) -> tuple[Chain, Draws]:
-            chunks, left = [], count
-            while left:
-                size, began = min(self._chunk, left), time.perf_counter()
-                chain, rows = self._advance(chain, metric, float(target_accept or 0), size)
-                chunks.append([np.asarray(column)[:size].copy() for column in rows])
-                in_time = size * _CHUNK_SECONDS / (time.perf_counter() - began)
-                self._chunk = int(np.clip(in_time, 1, self._capacity))
-                left -= size
-                tick(size)
-            return jax.device_get(chain), Draws(*map(np.concatenate, zip(*chunks, strict=True)))
 
-        chains, draws = zip(
-            *in_threads(run_chain, chains, min(len(chains), 4 * CORES)), strict=True
-        )
-        return list(chains), Draws(*map(np.stack, zip(*draws, strict=True)))
+_SAVED = jax.tree.structure(
+    (
+        Chain(Point(0, 0, 0, 0), 0, 0, DualAveragingAdaptationState(0, 0, 0, 0, 0)),
+        Draws._make([0] * len(Draws._fields)),
+    )
+)
+
+
+def _arrays(settings: Settings) -> tuple:
+    return settings.coordinates.pseudo, settings.metric, np.array(settings[2:], float)
 
 
 def _advance(
-    evaluate: Callable[[Array, list], Point],
+    coordinates: Coordinates,
     capacity: int,
     max_tree_depth: int,
     chain: Chain,
-    metric: Metric,
-    target_accept: Array,
+    settings: tuple,
     count: Array,
     floats: list,
 ) -> tuple[Chain, Draws]:
-    # The momentum lives in whitened coordinates, so BlackJAX sees a unit metric. It never looks
-    # inside a state's gradient, which therefore also carries that evaluation's failures.
-    def leapfrog(state: IntegratorState, step: Array) -> IntegratorState:
-        momentum = state.momentum + step / 2 * state.logdensity_grad[0]
-        return arrive(
-            evaluate(state.position + step * metric.times(momentum), floats), momentum, step
-        )
+    pseudo, metric, (target_accept, gamma, reach) = settings
+    place, evaluate = coordinates.traced()
 
-    def arrive(point: Point, momentum: Array, step: Array) -> IntegratorState:
+    # The momentum lives in the metric's own coordinates, so BlackJAX sees a unit metric. It never
+    # looks inside a state's gradient, which therefore carries all else that a step needs.
+    def leapfrog(state: IntegratorState, step: Array) -> IntegratorState:
+        force, _, _, distance = state.logdensity_grad
+        momentum = state.momentum + step / 2 * force
+        point = evaluate(state.position + step * metric.times(momentum), pseudo, floats)
         force = metric.transpose_times(point.gradient)
-        carried = (force, point.gradient, point.failures)
         return IntegratorState(
-            point.position, momentum + step / 2 * force, point.log_density, carried
+            point.position,
+            momentum + step / 2 * force,
+            jnp.where(distance < reach, point.log_density, -jnp.inf),
+            (force, point.gradient, point.failures, distance + 1),
         )
 
     kernel = nuts.build_kernel(integrator=lambda *_: leapfrog)
-    _, adapt, _ = dual_averaging_adaptation(target_accept, gamma=GAMMA)
+    _, adapt, _ = dual_averaging_adaptation(target_accept, gamma=gamma)
 
     def transition(chain: Chain, _: Array) -> tuple[Chain, Draws]:
         key = jax.random.wrap_key_data(chain.key, impl="threefry2x32")
         key = jax.random.fold_in(key, chain.iteration)
         step = jnp.exp(chain.tuning.log_step_size)
         position, log_density, gradient, failures = chain.point
-        state = HMCState(
-            position, log_density, (metric.transpose_times(gradient), gradient, failures)
-        )
+        carried = (metric.transpose_times(gradient), gradient, failures, jnp.zeros(()))
+        state = HMCState(position, log_density, carried)
         state, info = kernel(key, state, None, step, np.ones(len(position)), max_tree_depth)
-        point = Point(state.position, state.logdensity, *state.logdensity_grad[1:])
+        point = Point(state.position, state.logdensity, *state.logdensity_grad[1:3])
         # A failure ends its trajectory at once, so it can only lie at one of the two ends.
         ends = (info.trajectory_leftmost_state, info.trajectory_rightmost_state)
         failures = ends[0].logdensity_grad[2] | ends[1].logdensity_grad[2]
@@ -159,7 +219,8 @@ def _advance(
             chain.tuning,
         )
         draw = Draws(
-            position=point.position,
+            position=place(point.position, pseudo, floats),
+            whitened=point.position,
             gradient=point.gradient,
             lp=point.log_density,
             energy=info.energy,

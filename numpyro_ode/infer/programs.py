@@ -72,6 +72,29 @@ def fill_rows(step: Callable, carry: PyTree, count: Any, capacity: int) -> tuple
     return jax.lax.while_loop(lambda state: state[0] < count, body, (first, carry, empty))[1:]
 
 
+def first_rows(rows: PyTree, count: int) -> PyTree:
+    """What `fill_rows` filled, in NumPy."""
+    return jax.tree.map(lambda column: np.asarray(column)[:count], rows)
+
+
+class Table:
+    """Arrays with the leading axes `shape`, which threads fill in place, a few rows at a time."""
+
+    columns: PyTree = None
+
+    def __init__(self, *shape: int) -> None:
+        self._shape, self._lock = shape, threading.Lock()
+
+    def write(self, index: int | tuple[()], start: int, rows: PyTree) -> None:
+        with self._lock:
+            if self.columns is None:
+                self.columns = jax.tree.map(
+                    lambda a: np.empty((*self._shape, *a.shape[1:]), a.dtype), rows
+                )
+        for column, part in zip(*map(jax.tree.leaves, (self.columns, rows)), strict=True):
+            column[index][start : start + len(part)] = part
+
+
 def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
     """A hash of all that a traced function computes, the constants it closed over included."""
     digest = hashlib.sha256()

@@ -20,7 +20,8 @@ class Progress:
         """End the current stage and begin the next."""
         now = time.perf_counter()
         if self._stage:
-            self.seconds[f"{self._stage.replace('-', '')}_seconds"] = now - self._began
+            key = f"{self._stage.replace('-', '')}_seconds"
+            self.seconds[key] = self.seconds.get(key, 0.0) + now - self._began
         self._stage, self._began = name, now
         self._bar.bar_format = None if total else "{desc}{n_fmt} draws [{elapsed}]"
         if name not in ("warm-up", "sampling"):

@@ -1,7 +1,7 @@
 """From unconstrained positions to every site's values, and on to the `DataTree`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -10,12 +10,16 @@ from jaxtyping import Array
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.density import KEY, Density, random_keys
-from numpyro_ode.infer.programs import fill_rows, in_threads
+from numpyro_ode.infer.layout import Kind
+from numpyro_ode.infer.programs import CORES, Table, fill_rows, first_rows, in_threads
 from numpyro_ode.report.labels import SAMPLE_DIMS, label_axes
 from numpyro_ode.status import Status
 
 if TYPE_CHECKING:
     import xarray as xr
+
+
+GROUPS = ("posterior", "log_likelihood", "log_prior", "posterior_predictive")
 
 
 class Records(NamedTuple):
@@ -32,38 +36,50 @@ class Records(NamedTuple):
 class Recorder:
     """Turns an engine's positions into its result. Making one checks `dims` and `coords`."""
 
-    def __init__(self, density: Density, dims: Any, coords: Any) -> None:
+    def __init__(self, density: Density, dims: Any, coords: Any, omit: Collection[str]) -> None:
         self._density = density
         layout = density.layout
         names = layout.names("latent", "deterministic", "observed")
+        self._omit = {omit} if isinstance(omit, str) else set(omit)
+        if unknown := self._omit - {*names, *GROUPS[1:]}:
+            raise ValueError(
+                f"`omit` names {sorted(unknown)}, but it can only name the sites {names} and the "
+                f"groups {list(GROUPS[1:])}."
+            )
         shapes = {name: layout.sites[name].shape for name in names}
         plates = {name: layout.sites[name].plates for name in names}
         self._labels = label_axes(shapes, plates, dims, coords)
-        self.width = 3 * sum(map(math.prod, shapes.values()))
-        self._capacity = capacity = int(np.clip(2**21 // self.width, 1, 125))
+        self.width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
+        self._capacity = capacity = int(np.clip(2**20 // (self.width + layout.size), 1, 125))
 
         def trace() -> jax.stages.Traced:
             positions = jax.ShapeDtypeStruct((capacity, layout.size), np.float64)
             keys = jax.ShapeDtypeStruct((capacity, *KEY.shape), KEY.dtype)
-            return jax.jit(self._record_rows).trace(positions, keys, 0, density.data.floats)
+            return jax.jit(self._record_rows).trace(positions, keys, 0, density.floats)
 
-        self._run = density.program("record", trace)
+        self._run = density.program(("record", frozenset(self._omit)), trace)
 
     def records(self, positions: np.ndarray, rng: np.random.Generator) -> Records:
+        """The records at positions with any leading axes, made on all cores."""
         flat = positions.reshape(-1, positions.shape[-1])
-        keys = random_keys(rng, len(flat))
+        keys, table = random_keys(rng, len(flat)), Table(len(flat))
+        step = min(self._capacity, -(-len(flat) // CORES))
 
-        def chunk(start: int) -> Records:
+        def write(start: int) -> None:
+            rows = slice(start, start + step)
+            for offset, records in self.chunks(flat[rows], keys[rows]):
+                table.write((), start + offset, records)
+
+        in_threads(write, range(0, len(flat), step))
+        return jax.tree.map(lambda a: a.reshape(positions.shape[:-1] + a.shape[1:]), table.columns)
+
+    def chunks(self, positions: np.ndarray, keys: np.ndarray) -> Iterator[tuple[int, Records]]:
+        """The records at a row of positions, a few at a time, each with its offset."""
+        for start in range(0, len(positions), self._capacity):
             rows = np.arange(start, start + self._capacity)
-            count = min(self._capacity, len(flat) - start)
-            padded = (array.take(rows, axis=0, mode="clip") for array in (flat, keys))
-            return jax.tree.map(lambda a: np.asarray(a)[:count], self._run(*padded, count))
-
-        chunks = in_threads(chunk, range(0, len(flat), self._capacity))
-        return jax.tree.map(
-            lambda *parts: np.concatenate(parts).reshape(positions.shape[:-1] + parts[0].shape[1:]),
-            *chunks,
-        )
+            count = min(self._capacity, len(positions) - start)
+            padded = (array.take(rows, axis=0, mode="clip") for array in (positions, keys))
+            yield start, first_rows(self._run(*padded, count), count)
 
     def tree(
         self,
@@ -86,15 +102,22 @@ class Recorder:
             counts = np.stack([masks >> status & 1 for status in causes], axis=-1).astype(np.int8)
             stats["failures"] = ([*SAMPLE_DIMS, "cause"], counts)
             stats["cause"] = ("cause", [status.name for status in causes])
-        groups = ("posterior", "log_likelihood", "log_prior", "posterior_predictive")
         fixed = {"observed_data": self._density.observed(), **(fixed or {})}
         return build_tree(
-            {group: in_order(getattr(records, group)) for group in groups if records},
+            {group: in_order(getattr(records, group)) for group in GROUPS if records},
             {group: in_order(arrays) for group, arrays in fixed.items()},
             self._labels,
             {"sample_stats": stats, **(extras or {})},
             attrs,
         )
+
+    def _kept(self, group: str) -> list[str]:
+        kinds: dict[str, tuple[Kind, ...]] = {
+            "posterior": ("latent", "deterministic"),
+            "log_prior": ("latent",),
+        }
+        names = self._density.layout.names(*kinds.get(group, ("observed",)))
+        return [name for name in names if not self._omit & {name, group}]
 
     def _record_rows(self, positions: Array, keys: Array, count: Array, floats: list) -> Records:
         density, layout = self._density, self._density.layout
@@ -103,14 +126,15 @@ class Recorder:
             score = density.score(positions[index], floats)
             latents = {name: score.values[name] for name in layout.shapes}
             key = jax.random.wrap_key_data(keys[index], impl="threefry2x32")
-            arguments = density.data.arguments(floats)
+            predicted = runs.replicate(density.bound(floats), latents, key)
+            sources = (score.values, score.log_probs, score.log_probs, predicted)
+            groups = {
+                group: {name: source[name] for name in self._kept(group) if name in source}
+                for group, source in zip(GROUPS, sources, strict=True)
+            }
+            log_density = score.log_joint + score.log_jacobian
             return None, Records(
-                posterior=score.values,
-                log_likelihood={name: score.log_probs[name] for name in layout.names("observed")},
-                log_prior={name: score.log_probs[name] for name in latents},
-                posterior_predictive=runs.replicate(density.model, arguments, latents, key),
-                log_density=score.log_joint + score.log_jacobian,
-                failures=density.failures(score),
+                **groups, log_density=log_density, failures=density.failures(score)
             )
 
         return fill_rows(record, None, count, self._capacity)[1]

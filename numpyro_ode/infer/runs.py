@@ -1,5 +1,10 @@
-"""The three ways in which an engine runs a model: from its prior, for its density, to predict."""
+"""The ways in which an engine runs a model: from its prior, for its density, to predict.
 
+Each takes a model that is already bound to its arguments.
+"""
+
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 from jaxtyping import Array, Float, Int
 from numpyro import handlers
 from numpyro.infer.util import compute_log_probs
@@ -25,8 +31,16 @@ class Score(NamedTuple):
     statuses: dict[str, Int[Array, "..."]]
 
 
-def draw_prior(model: Callable, arguments: dict, key: Array) -> tuple[Layout, dict, dict]:
-    """The model's layout, an unconstrained draw from its prior, and its observed values.
+class PriorDraw(NamedTuple):
+    """Unconstrained values, the location and scale of those that have them, and the data."""
+
+    free: dict[str, Array]
+    locations_and_scales: dict[str, tuple[Array, Array]]
+    observed: dict[str, Array]
+
+
+def draw_prior(model: Callable, key: Array) -> tuple[Layout, PriorDraw]:
+    """The model's layout, and a draw from its prior.
 
     A site that cannot be sampled, such as an improper one, is uniform on (-2, 2) as in Stan.
     """
@@ -49,32 +63,26 @@ def draw_prior(model: Callable, arguments: dict, key: Array) -> tuple[Layout, di
 
     seeded = handlers.substitute(handlers.seed(model, key), substitute_fn=draw)
     # The log probabilities are unused, but their trace is part of the model's fingerprint.
-    _, trace = compute_log_probs(seeded, (), arguments, {}, sum_log_prob=False)
+    _, trace = compute_log_probs(seeded, (), {}, {}, sum_log_prob=False)
     sites = {name: Site.of(kind, site) for name, site in trace.items() if (kind := kind_of(site))}
-    free, observed = {}, {}
+    free, families, observed = {}, {}, {}
     for name, site in sites.items():
         value = trace[name]["value"]
         if site.kind == "latent":
             free[name] = transform_of(trace[name]).inv(value)
+            if family := _location_and_scale(trace[name]):
+                families[name] = family
         elif site.kind == "observed":
             observed[name] = jnp.broadcast_to(jnp.asarray(value), site.shape)
             _check_broadcast(name, trace[name])
-    return Layout(sites, {name: jnp.shape(value) for name, value in free.items()}), free, observed
+    shapes = {name: jnp.shape(value) for name, value in free.items()}
+    return Layout(sites, shapes), PriorDraw(free, families, observed)
 
 
-def score(model: Callable, arguments: dict, free: dict[str, Array]) -> Score:
+def score(model: Callable, free: dict[str, Array]) -> Score:
     """Run the model at the unconstrained values `free`."""
-
-    def constrain(site: dict[str, Any]) -> Array | None:
-        if site["type"] != "sample" or site["name"] not in free:
-            return None
-        value = free[site["name"]]
-        # Inside NumPyro's `scan` a site is one step of the whole, and its bounds may vary by step.
-        step = site["infer"].get("_scan_current_index")
-        return transform_of(site)(value if step is None else value[step])
-
-    fixed = _FixedKeys(handlers.substitute(model, substitute_fn=constrain))
-    log_probs, trace = compute_log_probs(fixed, (), arguments, {}, sum_log_prob=False)
+    fixed = handlers.substitute(model, substitute_fn=functools.partial(_constrain, free))
+    log_probs, trace = compute_log_probs(_FixedKeys(fixed), (), {}, {}, sum_log_prob=False)
     log_jacobians = [
         transform_of(trace[name]).log_abs_det_jacobian(value, trace[name]["value"])
         for name, value in free.items()
@@ -93,7 +101,29 @@ def score(model: Callable, arguments: dict, free: dict[str, Array]) -> Score:
     )
 
 
-def replicate(model: Callable, arguments: dict, latents: dict, key: Array) -> dict[str, Array]:
+def move(
+    model: Callable,
+    free: dict[str, Array],
+    names: tuple[str, ...],
+    place: Callable[[Array, Array, Array], Array],
+) -> dict[str, Array]:
+    """`free`, with each of `names` replaced in turn by `place(value, location, scale)`."""
+    free = dict(free)
+
+    def visit(site: dict[str, Any]) -> Array | None:
+        name = site["name"]
+        if site["type"] == "sample" and name in names and (family := _location_and_scale(site)):
+            free[name] = place(free[name], *family)
+            if name == names[-1]:
+                raise _Finished
+        return _constrain(free, site)
+
+    with contextlib.suppress(_Finished):
+        handlers.trace(_FixedKeys(handlers.substitute(model, substitute_fn=visit))).get_trace()
+    return free
+
+
+def replicate(model: Callable, latents: dict, key: Array) -> dict[str, Array]:
     """New data given `latents`. Each new observation takes the old one's place downstream."""
     drawn = set()
 
@@ -111,8 +141,38 @@ def replicate(model: Callable, arguments: dict, latents: dict, key: Array) -> di
         return value
 
     seeded = handlers.substitute(handlers.seed(model, key), data=latents)
-    trace = handlers.trace(handlers.substitute(seeded, substitute_fn=redraw)).get_trace(**arguments)
+    trace = handlers.trace(handlers.substitute(seeded, substitute_fn=redraw)).get_trace()
     return {name: site["value"] for name, site in trace.items() if name in drawn}
+
+
+def _constrain(free: dict[str, Array], site: dict[str, Any]) -> Array | None:
+    if site["type"] != "sample" or site["name"] not in free:
+        return None
+    value = free[site["name"]]
+    # Inside NumPyro's `scan` a site is one step of the whole, and its bounds may vary by step.
+    step = site["infer"].get("_scan_current_index")
+    return transform_of(site)(value if step is None else value[step])
+
+
+def _location_and_scale(site: dict[str, Any]) -> tuple[Array, Array] | None:
+    """Of each entry of a latent site's unconstrained value, if its prior has them."""
+    if "_scan_current_index" in site["infer"]:
+        return None
+    prior = site["fn"]
+    while isinstance(prior, dist.Independent | dist.ExpandedDistribution):
+        prior = prior.base_dist
+    if type(prior) is dist.MultivariateNormal:
+        scale = jnp.linalg.norm(prior.scale_tril, axis=-1)
+    elif type(prior) in (dist.Normal, dist.LogNormal, dist.StudentT, dist.Laplace, dist.Cauchy):
+        scale = prior.scale
+    else:
+        return None
+    zeros = jnp.zeros(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
+    return zeros + prior.loc, zeros + scale
+
+
+class _Finished(Exception):
+    """The rest of the model is of no use, and would only take time to trace."""
 
 
 class _FixedKeys(numpyro.primitives.Messenger):

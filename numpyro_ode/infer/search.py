@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_ode.infer.climb import Evaluate, climb
-from numpyro_ode.infer.density import Point
+from numpyro_ode.infer.climb import climb
+from numpyro_ode.infer.density import Evaluate, Point
 from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.starts import Starts
 
@@ -16,6 +16,8 @@ _STEP = 0.01
 _NEGLIGIBLE = 25.0
 _MOST_EXAMINED = 6
 _REAL_MASS = 0.01
+# Beyond this many unknowns, a dense curvature would cost more than the warm-up that it shortens.
+_LARGEST_EXAMINED = 150
 
 
 class Peak(NamedTuple):
@@ -47,7 +49,7 @@ class Survey(NamedTuple):
     """The modes of real mass, heaviest first, with their shares of it.
 
     `stray` is the highest end that is no mode, if it is as high as they are. `unsettled` are the
-    starts of the searches that ended there or thereabouts.
+    starts of the searches that found no mode, those that got highest first.
     """
 
     modes: list[Peak]
@@ -58,13 +60,16 @@ class Survey(NamedTuple):
 
 def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
     """Climb from every start, and examine the distinct ends that are high enough to matter."""
-    climb_roughly = functools.partial(climb, evaluate, factor=starts.scale, gain=0.02)
-    ends = in_threads(climb_roughly, starts.points)
+    climb_roughly = functools.partial(climb, evaluate, factor=starts.scale, gain=0.02, steps=150)
+    climbs = zip(starts.points, in_threads(climb_roughly, starts.points), strict=True)
+    ranked = sorted(climbs, key=lambda pair: -pair[1].log_density)
+    if not precise and len(starts.scale) > _LARGEST_EXAMINED:
+        return Survey([], np.zeros(0), None, [start for start, _ in ranked])
     modes: list[Peak] = []
     strays: list[Peak] = []
     unsettled: list[Point] = []
     examined = 0
-    for start, end in sorted(zip(starts.points, ends, strict=True), key=lambda p: -p[1][1]):
+    for start, end in ranked:
         if modes and end.log_density < modes[0].point.log_density - _NEGLIGIBLE:
             break
         if any(_belongs(end, mode) for mode in modes):
@@ -81,7 +86,7 @@ def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
                 modes.append(peak)
     stray = max(strays, key=lambda peak: peak.point.log_density, default=None)
     if not modes:
-        return Survey([], np.zeros(0), stray, starts.points)
+        return Survey([], np.zeros(0), stray, [start for start, _ in ranked])
     if stray and stray.point.log_density < max(mode.point.log_density for mode in modes) - 3:
         stray, unsettled = None, []
     log_masses = np.array([mode.point.log_density + mode.log_volume for mode in modes])
@@ -116,7 +121,7 @@ def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: boo
                 # Richardson's extrapolation, and one Newton step for the last digits.
                 curvatures, axes = np.linalg.eigh((4 * hessian - coarse) / 3)
                 factor = measured_with @ axes / np.sqrt(curvatures)
-                polished = evaluate(point.position + factor @ (factor.T @ point.gradient))
+                polished = evaluate(point.position + factor @ (factor.T @ point.gradient), point)
                 point = polished if np.isfinite(polished.log_density) else point
             break
         if not doubtful.any():
@@ -129,10 +134,10 @@ def _climb_on(evaluate: Evaluate, point: Point, factor: np.ndarray, gain: float)
     newton = factor.T @ point.gradient
     if np.linalg.norm(newton) < 0.1:
         # A gain this small can drown in a solver's error, while the gradient still shows the way.
-        moved = evaluate(point.position + factor @ newton)
+        moved = evaluate(point.position + factor @ newton, point)
         if np.isfinite(moved.log_density) and moved.log_density > point.log_density - 0.01:
             return moved
-    return climb(evaluate, point, factor, gain)
+    return climb(evaluate, point, factor, gain, steps=300)
 
 
 def _curvature(evaluate: Evaluate, point: Point, factor: np.ndarray, step: float) -> np.ndarray:
@@ -140,7 +145,7 @@ def _curvature(evaluate: Evaluate, point: Point, factor: np.ndarray, step: float
 
     def column(direction: np.ndarray) -> np.ndarray:
         for size in step * 0.01 ** np.arange(4):  # Shorter steps, if the density ends close by.
-            ahead, behind = (evaluate(point.position + s * direction) for s in (size, -size))
+            ahead, behind = (evaluate(point.position + s * direction, point) for s in (size, -size))
             if np.isfinite(ahead.log_density + behind.log_density):
                 return (behind.gradient - ahead.gradient) / (2 * size)
         return np.zeros_like(direction)

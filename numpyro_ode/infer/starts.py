@@ -1,14 +1,15 @@
 """Points to start from, and the reason why there are none."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
 
 from numpyro_ode.infer import runs
-from numpyro_ode.infer.density import Density, Point, random_keys
+from numpyro_ode.infer.coordinates import Coordinates
+from numpyro_ode.infer.density import Evaluate, Point, random_keys
 from numpyro_ode.infer.layout import in_words, label
 from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.status import Status
@@ -25,16 +26,23 @@ class Starts(NamedTuple):
 
 
 def find_starts(
-    density: Density, evaluate: Callable[[np.ndarray], Point], count: int, rng: np.random.Generator
+    coordinates: Coordinates,
+    evaluate: Evaluate,
+    count: int,
+    init: Mapping[str, Any] | None,
+    rng: np.random.Generator,
 ) -> Starts:
     """The best `count` of several times as many candidates, or as many as have a density.
 
     Candidates come from the prior, so they follow the user's units. A vague prior's draws are
-    absurd, so some are pulled towards its median, and some lie in (-2, 2) as in Stan.
+    absurd, so some are pulled towards its median, and some lie in (-2, 2) as in Stan. The
+    first start has the values of `init`, if there are any.
     """
+    given = coordinates.density.unconstrain(init) if init else None
     points: list[Point] = []
     for attempt in range(_ATTEMPTS):
-        draws = np.array([density.draw_prior(key) for key in random_keys(rng, _PRIOR_DRAWS)])
+        drawn = map(coordinates.density.draw_prior, random_keys(rng, _PRIOR_DRAWS))
+        draws = np.array(list(map(coordinates.whiten, drawn)))
         box = rng.uniform(-2, 2, draws.shape)
         draws = np.where(np.isfinite(draws), draws, box)
         low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
@@ -48,12 +56,17 @@ def find_starts(
             for status in causes(point.failures):
                 # Times may depend on the unknowns, and then only some positions are at fault.
                 if status.is_mistake and not (points and status is Status.BAD_TIMES):
-                    _explain(density, [point])
+                    _explain(coordinates, [point])
         if len(points) >= count:
             break
     if not points:
-        _explain(density, tried)
+        _explain(coordinates, tried)
     points.sort(key=lambda point: -point.log_density)
+    if given is not None:
+        rest = coordinates.place(points[0].position)
+        points.insert(0, evaluate(coordinates.whiten(np.where(np.isnan(given), rest, given))))
+        if not np.isfinite(points[0].log_density):
+            _explain(coordinates, points[:1], "The model has no density at `init`.")
     # A vague prior says little about scale, and a step of its size would overflow.
     size = np.median(np.abs([point.position for point in points[:count]]), axis=0)
     return Starts(points[:count], np.minimum(spread, np.maximum(size, 1.0)))
@@ -65,13 +78,17 @@ def causes(failures: np.ndarray) -> list[Status]:
     return [status for status in Status if mask >> status & 1]
 
 
-def _explain(density: Density, failed: list[Point]) -> NoReturn:
+def _explain(
+    coordinates: Coordinates,
+    failed: list[Point],
+    opening: str = "No starting point has a finite density.",
+) -> NoReturn:
     """Raise the most common reason why these points have no density."""
     commonest = Counter(tuple(point.failures) for point in failed).most_common(1)[0][0]
     position = next(point.position for point in failed if tuple(point.failures) == commonest)
+    density, position = coordinates.density, coordinates.place(position)
     # With concrete values, sites and distributions raise their own precise errors.
-    score = runs.score(density.model, density.data.arguments(), density.layout.unflatten(position))
-    opening = "No starting point has a finite density."
+    score = runs.score(density.bound(density.floats), density.layout.unflatten(position))
     for name in density.guards:
         statuses = np.asarray(score.statuses[name])
         if statuses.any():
@@ -96,7 +113,7 @@ def _explain(density: Density, failed: list[Point]) -> NoReturn:
                 "parameters are valid."
             )
     gradient = jax.jit(jax.grad(lambda x, floats: density.score(x, floats).log_joint))
-    bad = ~np.isfinite(gradient(position, density.data.floats))
+    bad = ~np.isfinite(gradient(position, density.floats))
     raise ValueError(
         "No starting point has a finite gradient. It is NaN or infinite in "
         f"{density.layout.describe(bad) or 'the unknowns'}. Look for a root or logarithm at zero, "

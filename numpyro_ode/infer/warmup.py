@@ -1,29 +1,24 @@
 """Where the chains start, and the warm-up that they share."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
-from numpyro_ode.infer.climb import Evaluate
-from numpyro_ode.infer.density import Point, random_keys
+from numpyro_ode.infer.density import Evaluate, Point, random_keys
 from numpyro_ode.infer.metric import Metric, fisher_scale
-from numpyro_ode.infer.nuts import Chain, Draws, Sampler
+from numpyro_ode.infer.nuts import Chain, Draws, Sampler, Settings
+from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.search import Peak, Survey
 from numpyro_ode.infer.starts import Starts
 
-_SETTLING = 10
-_FIRST_WINDOW = 25
+# Early windows are short, and so are their trajectories, which a poor metric would draw out.
+_WINDOWS = (10, 10, 15, 25, 50, 100, 200, 400)
+_SHORT_REACH = 24
 _STEP_WINDOW = 40
-_LONGEST = 1000
-_TARGETS = (0.8, 0.95, 0.99)
-AGREE = 1.1
-
-
-class Warmed(NamedTuple):
-    chains: list[Chain]
-    metric: Metric
-    target_accept: float
+_AGREEMENT = 1.1
+# Dual averaging's regularisation: to find the step's order of magnitude, and then to refine it.
+_BOLD, _GENTLE = 0.1, 0.3
 
 
 def start_chains(
@@ -62,44 +57,85 @@ def start_chains(
 
 
 def warm_up(
-    sampler: Sampler,
-    chains: list[Chain],
-    metric: Metric,
-    length: int | None,
-    target_accept: float | None,
-    tick: Callable[[int], Any],
-) -> Warmed:
-    """Learn one metric and one step size from all chains, in windows that double in length.
+    sampler: Sampler, chains: list[Chain], settings: Settings, length: int | None, *, at_mode: bool
+) -> tuple[list[Chain], Settings]:
+    """Learn the coordinates, metric and step size from all chains, in windows of growing length.
 
-    Without a `length` it ends once the chains agree within a window. Without a `target_accept`
-    the steps are shortened for as long as trajectories diverge.
+    Without a `length` it ends once the chains agree within a window. A metric taken `at_mode`
+    stays until there are enough draws to improve on it.
     """
-    targets = _TARGETS if target_accept is None else (target_accept,)
-    total = _LONGEST if length is None else length
-    last = min(_STEP_WINDOW, total // 3) if length is None else max(total // 6, min(total // 3, 40))
-    settling = min(_SETTLING, total // 5)
-    chains, _ = sampler.run(chains, metric, settling, tick, targets[0])
-    left, window = total - last - settling, _FIRST_WINDOW
-    while left:
-        window = window if left >= 2 * window else left
-        chains, draws = sampler.run(chains, metric, window, tick, targets[0])
-        left, window = left - window, 2 * window
+    target, rank = settings.target_accept, len(settings.metric.stretch)
+    last = _STEP_WINDOW if length is None else max(length // 6, min(length // 3, _STEP_WINDOW))
+    for window in _WINDOWS if length is None else _windows(length - last):
+        reach = _SHORT_REACH if window < 25 else window**2 / 10
+        settings = settings._replace(target_accept=target**1.3, gamma=_BOLD, reach=reach)
+        chains, draws = sampler.collect(chains, settings, window)
         kept = _hold_mass(draws)
-        metric = _learn_metric(draws, kept, metric)
         step_size = _pooled_step([chains[i] for i in kept])
         chains = [
             _restarted(chain, draws, i, kept).with_step(step_size) for i, chain in enumerate(chains)
         ]
-        enough = draws.lp.size >= 3 * sampler.rank and len(kept) == len(chains)
-        if length is None and enough and _disagreement(draws) < AGREE:
+        enough = window >= 25 and draws.lp.size >= 3 * rank
+        if enough or not at_mode or len(settings.coordinates.rows):
+            chains, settings = _learn(chains, settings, Draws(*(rows[kept] for rows in draws)))
+        uncut = np.mean(draws.n_steps > reach) < 0.2
+        if length is None and enough and uncut and len(kept) == len(chains) and _agree(draws):
             break
-    for target in targets if length is None else targets[:1]:
-        chains, draws = sampler.run(chains, metric, last, tick, target)
-        step_size = _pooled_step(chains)
-        chains = [chain.with_step(step_size) for chain in chains]
-        if not draws.diverging[:, last // 4 :].any():
-            break
-    return Warmed(chains, metric, target)
+    return _tune_step(sampler, chains, settings._replace(target_accept=target), last)
+
+
+def shorten_steps(
+    sampler: Sampler, chains: list[Chain], settings: Settings, target_accept: float
+) -> tuple[list[Chain], Settings]:
+    """Warm up some more, for a higher acceptance probability."""
+    # The rate of rejection goes with the square of the step.
+    shrink = np.sqrt((1 - target_accept) / (1 - settings.target_accept))
+    chains = [chain.with_step(shrink * chain.step_size) for chain in chains]
+    settings = settings._replace(target_accept=target_accept)
+    chains, draws = sampler.collect(chains, settings, 100)
+    return _tune_step(sampler, *_learn(chains, settings, draws), _STEP_WINDOW)
+
+
+def _tune_step(
+    sampler: Sampler, chains: list[Chain], settings: Settings, count: int
+) -> tuple[list[Chain], Settings]:
+    settings = settings._replace(gamma=_GENTLE, reach=np.inf)
+    chains, _ = sampler.collect(chains, settings, count)
+    return [chain.with_step(_pooled_step(chains)) for chain in chains], settings
+
+
+def _windows(total: int) -> Iterator[int]:
+    """Windows that add up to `total`. The last takes in what would not fill another."""
+    for window in itertools.chain(_WINDOWS, itertools.repeat(_WINDOWS[-1])):
+        if total < 2 * window:
+            yield total
+            return
+        yield window
+        total -= window
+
+
+def _learn(chains: list[Chain], settings: Settings, draws: Draws) -> tuple[list[Chain], Settings]:
+    """New coordinates and a new metric, with the chains carried over into them."""
+    if not np.ptp(draws.whitened, axis=1).any(axis=0).all():
+        return chains, settings
+    old, whitened, gradients = settings.coordinates, draws.whitened, draws.gradient
+    if len(old.rows):
+        new = old.refitted(draws.position, gradients)
+        evaluate = new.evaluator()
+
+        def carry(position: np.ndarray) -> Point:
+            return evaluate(new.whiten(position))
+
+        points = [carry(old.place(chain.point.position)) for chain in chains]
+        rows = in_threads(lambda positions: list(map(carry, positions)), draws.position)
+        if all(np.isfinite(point.log_density) for point in itertools.chain(points, *rows)):
+            chains = [chain.at(point) for chain, point in zip(chains, points, strict=True)]
+            whitened = np.array([[point.position for point in row] for row in rows])
+            gradients = np.array([[point.gradient for point in row] for row in rows])
+            settings = settings._replace(coordinates=new)
+    centred = (np.concatenate(a - a.mean(axis=1, keepdims=True)) for a in (whitened, gradients))
+    metric = Metric.from_draws(next(centred), next(centred), len(settings.metric.stretch))
+    return chains, settings._replace(metric=metric)
 
 
 def _draw_near(
@@ -121,7 +157,7 @@ def _hold_mass(draws: Draws) -> list[int]:
     Mass is density times volume. By density alone, a chain in the neck of a funnel would win.
     """
     half = draws.lp.shape[1] // 2
-    scales = np.array(list(map(fisher_scale, draws.position[:, half:], draws.gradient[:, half:])))
+    scales = np.array(list(map(fisher_scale, draws.whitened[:, half:], draws.gradient[:, half:])))
     with np.errstate(divide="ignore"):
         log_mass = draws.lp[:, half:].mean(axis=1) + np.log(scales).sum(axis=1)
     margin = 15 + 3 * np.sqrt(scales.shape[1])
@@ -134,28 +170,18 @@ def _restarted(chain: Chain, draws: Draws, index: int, kept: list[int]) -> Chain
         return chain
     length = draws.lp.shape[1]
     row = kept[index % len(kept)], length // 2 + index * length // (2 * len(draws.lp))
-    point = Point(draws.position[row], draws.lp[row], draws.gradient[row], chain.point.failures)
-    return chain._replace(point=point)
-
-
-def _learn_metric(draws: Draws, kept: list[int], current: Metric) -> Metric:
-    positions, gradients = (
-        np.concatenate(rows[kept] - rows[kept].mean(axis=1, keepdims=True))
-        for rows in (draws.position, draws.gradient)
-    )
-    if not np.ptp(draws.position[kept], axis=1).any(axis=0).all():
-        return current
-    return Metric.from_draws(positions, gradients, len(current.stretch))
+    return chain.at(Point(draws.whitened[row], draws.lp[row], draws.gradient[row], None))
 
 
 def _pooled_step(chains: list[Chain]) -> float:
     return float(np.exp(np.mean([np.log(chain.step_size) for chain in chains])))
 
 
-def _disagreement(draws: Draws) -> float:
-    """The largest split R-hat among the coordinates and the log density."""
-    values = np.dstack([draws.position, draws.lp])
+def _agree(draws: Draws) -> bool:
+    """Whether the split R-hat is small in every coordinate and in the log density."""
+    values = np.dstack([draws.whitened, draws.lp])
     half = values.shape[1] // 2
     halves = np.concatenate([values[:, :half], values[:, -half:]])
     with np.errstate(all="ignore"):
-        return np.sqrt(np.max(halves.var(axis=(0, 1)) / halves.var(axis=1).mean(axis=0)))
+        ratios = halves.var(axis=(0, 1)) / halves.var(axis=1).mean(axis=0)
+    return bool(np.max(ratios) < _AGREEMENT**2)
