@@ -1,6 +1,5 @@
 """The one derivative rule of a solve, for every mode and order."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +8,16 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array
 
+from numpyro_ode.ode.arrays import lead
 from numpyro_ode.ode.control import Tolerance
-from numpyro_ode.ode.problem import Outcome, Problem, Rows, integrate
-from numpyro_ode.ode.system import Params, segment_of
-from numpyro_ode.ode.tangent import Direction, Tangent
+from numpyro_ode.ode.multilinear import BACKWARD_COST, Form, Operands
+from numpyro_ode.ode.problem import Outcome, Problem, integrate
+from numpyro_ode.ode.rows import Rows
+from numpyro_ode.ode.system import Params
+from numpyro_ode.ode.tangent import Direction
 from numpyro_ode.status import Status
+
+SENSITIVITIES = ("auto", "forward", "adjoint", "discrete")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -30,16 +34,25 @@ def _solve_rows_jvp(problem: Problem, primals: Any, tangents: Any) -> tuple[Outc
     )
     direction = tuple(tangents[0][i] for i in active)
     changes = []
-    if active:
+    if active and _goes_forward(problem, params, rows, active):
         outcome, change = _forward(problem, active, params, rows, tolerance, direction)
         changes.append(change)
     else:
         outcome = solve_rows(problem, *primals)
+        if active:
+            slot = dict(zip(active, direction, strict=True))
+            changes += Form(problem, _states, _slopes)(Operands(*primals, (slot,)))
     if not isinstance(delay := tangents[1].times, SymbolicZero):
         rates = _rates(problem, params, rows, outcome)
-        changes.append(rates * jnp.expand_dims(delay, range(1, rates.ndim)))
+        changes.append(rates * lead(delay, rates.ndim))
     zero = zero_from_primal(outcome, symbolic_zeros=True)
     return outcome, zero._replace(ys=sum(changes[1:], changes[0])) if changes else zero
+
+
+def _goes_forward(problem: Problem, params: Params, rows: Rows, active: tuple[int, ...]) -> bool:
+    if problem.sensitivity != "auto":
+        return problem.sensitivity == "forward"
+    return problem.columns(params, active) <= BACKWARD_COST
 
 
 def _forward(
@@ -51,21 +64,28 @@ def _forward(
     direction: Direction,
 ) -> tuple[Outcome, Array]:
     """Solve for every column. Differentiating this comes back to the rule, one order higher."""
-    wider = replace(problem, system=Tangent(problem.system, active))
-    outcome = solve_rows(wider, params, rows, tolerance)
+    outcome = solve_rows(problem.with_columns(active), params, rows, tolerance)
     change = _contract(problem, active, rows, outcome.ys[..., 1:], direction)
     return outcome._replace(ys=outcome.ys[..., 0]), change
 
 
-def _rates(problem: Problem, params: Params, rows: Rows, outcome: Outcome) -> Array:
-    """The derivative of each row in its own time; from the left, at a break."""
+def _states(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Array:
+    return solve_rows(problem, params, rows, tolerance).ys
 
-    def rate(t: Array, y: Array, subject: Array) -> Array:
+
+def _slopes(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Array:
+    return _rates(problem, params, rows, solve_rows(problem, params, rows, tolerance))
+
+
+def _rates(problem: Problem, params: Params, rows: Rows, outcome: Outcome) -> Array:
+    """The derivative of each row in its own time; from its own side of an event."""
+
+    def rate(t: Array, y: Array, subject: Array, segment: Array) -> Array:
         own = problem.select(params, subject)
-        value = problem.system.field(segment_of(t, own), t, y, own)
+        value = problem.system.field(segment, t, y, own)
         return jnp.where(outcome.status[subject] == Status.OK, value, 1)
 
-    return jax.vmap(rate)(rows.times, outcome.ys, rows.subject)
+    return jax.vmap(rate)(rows.times, outcome.ys, rows.subject, rows.segment)
 
 
 def _contract(

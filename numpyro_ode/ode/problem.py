@@ -1,30 +1,22 @@
 """A whole solve over plain arrays: subjects one after another, writing into one array of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float, Int
 
+from numpyro_ode.ode.arrays import lead, one_at_a_time, put, take
 from numpyro_ode.ode.control import Tolerance, keep_sign
 from numpyro_ode.ode.methods import Method
-from numpyro_ode.ode.stepping import Cursor, Integrator, Step
-from numpyro_ode.ode.system import BREAKS, T0, Params, Scalar, System, segment_of
-from numpyro_ode.ode.tangent import Tangent
+from numpyro_ode.ode.rows import Rows
+from numpyro_ode.ode.stepping import Cursor, Goal, Integrator, Recorder, Step
+from numpyro_ode.ode.system import EDGES, T0, Params, System, first_segment
+from numpyro_ode.ode.tangent import Direction, Tangent
 from numpyro_ode.status import Status
-
-
-class Rows(NamedTuple):
-    """The requested times, sorted by subject and then by time."""
-
-    times: Float[Array, " rows"]
-    subject: Int[Array, " rows"]
-    starts: Int[Array, " subjects+1"]
-    status: Int[Array, " subjects"]  # Whatever was wrong before any solving.
 
 
 class Stats(NamedTuple):
@@ -53,40 +45,77 @@ class Problem:
     sensitivity: str
     max_steps: int
 
-    def select(self, params: Params, subject: Array) -> Params:
+    def select(self, params: Params, subject: Array | int) -> Params:
         """One subject's inputs."""
         return tuple(
             take(leaf, subject) if own else leaf
             for leaf, own in zip(params, self.per_subject, strict=True)
         )
 
+    def state_type(self, params: Params) -> jax.ShapeDtypeStruct:
+        return jax.eval_shape(lambda params: self.system.initial(self.select(params, 0)), params)
+
+    def columns(self, params: Params, active: tuple[int, ...]) -> int:
+        """How many entries of the `active` inputs one subject depends on."""
+        return sum(params[i].size // (len(params[i]) if self.per_subject[i] else 1) for i in active)
+
+    def with_columns(self, active: tuple[int, ...], direction: tuple | None = None) -> "Problem":
+        """The problem together with its sensitivity equations."""
+        nested = isinstance(self.system, Tangent)
+        method = self.method.for_high_orders() if nested else self.method
+        return replace(self, system=Tangent(self.system, active, direction), method=method)
+
+    def along(
+        self, params: Params, active: tuple[int, ...], direction: Direction
+    ) -> tuple["Problem", Params]:
+        """The problem with one column of sensitivities, and its inputs."""
+        wider = self.with_columns(active, tuple(range(len(params), len(params) + len(active))))
+        per_subject = self.per_subject + tuple(self.per_subject[i] for i in active)
+        return replace(wider, per_subject=per_subject), (*params, *direction)
+
     def begin(
         self, params: Params, rows: Rows, tolerance: Tolerance, subject: Array
-    ) -> tuple[Integrator, Cursor, Scalar]:
-        """One subject's integrator, where it starts, and the time of its last row."""
+    ) -> tuple[Integrator, Cursor, Goal]:
+        """One subject's integrator, where it starts, and where its last row is."""
         params = self.select(params, subject)
         t0, first, stop = params[T0], take(rows.starts, subject), take(rows.starts, subject + 1)
-        until = jnp.where(stop > first, take(rows.times, stop - 1), t0)
-        segmented = params[BREAKS].size > 0
-        integrator = Integrator(self.system, params, self.method, tolerance, until - t0, segmented)
-        cursor = Cursor.start(t0, self.system.initial(params), segment_of(t0, params), until - t0)
+        segment, observed = first_segment(params), stop > first
+        goal = Goal(
+            jnp.where(observed, take(rows.times, stop - 1), t0),
+            jnp.where(observed, take(rows.segment, stop - 1), segment),
+        )
+        span, segmented = goal.t - t0, params[EDGES].size > 0
+        integrator = Integrator(
+            self.system, params, self.method, tolerance, span, self.max_steps, segmented
+        )
+        cursor = Cursor.start(t0, self.system.initial(params), segment, span)
         given = take(rows.status, subject)
-        status = jnp.where((given == Status.OK) & (stop > first), cursor.status, given)
-        return integrator, cursor._replace(status=status), until
+        status = jnp.where((given == Status.OK) & observed, cursor.status, given)
+        return integrator, cursor._replace(status=status), goal
 
 
-def take(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+@dataclass(frozen=True)
+class _RowWriter(Recorder):
+    """The record is the next row to write, and the array of all rows."""
 
+    rows: Rows
+    stop: Array
+    tolerance: Tolerance
 
-def put(array: Array, index: Array, value: Array) -> Array:
-    """Unlike `.at[].set`, this never becomes a scatter, which XLA keeps out of compiled loops."""
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    def add(self, record: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
+        times, segments = self.rows.times, self.rows.segment
 
+        def due(record: tuple[Array, Array]) -> Array:
+            row = record[0]
+            passed = (take(times, row) <= step.t1) & (take(segments, row) <= step.start.segment)
+            return step.accepted & (row < self.stop) & passed
 
-def one_at_a_time(fn: Any) -> Any:
-    """On a CPU, make `vmap` a loop: in lockstep, every solve would pay for the slowest."""
-    return sequential_vmap(fn) if jax.default_backend() == "cpu" else fn
+        def write(record: tuple[Array, Array]) -> tuple[Array, Array]:
+            row, ys = record
+            y = keep_sign(step.evaluate(take(times, row)), step.start.gauge, self.tolerance)
+            return row + 1, put(ys, row, y)
+
+        return lax.while_loop(due, write, record)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -97,29 +126,14 @@ def integrate(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance
 
 def _integrate(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Outcome:
     def solve_subject(ys: Array, subject: Array) -> tuple[Array, tuple[Array, Stats]]:
-        integrator, cursor, until = problem.begin(params, rows, tolerance, subject)
-        stop = take(rows.starts, subject + 1)
-
-        def write(record: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
-            def due(record: tuple[Array, Array]) -> Array:
-                return step.accepted & (record[0] < stop) & (take(rows.times, record[0]) <= step.t1)
-
-            def write_row(record: tuple[Array, Array]) -> tuple[Array, Array]:
-                row, ys = record
-                y = keep_sign(step.evaluate(take(rows.times, row)), step.start.gauge, tolerance)
-                return row + 1, put(ys, row, y)
-
-            return lax.while_loop(due, write_row, record)
-
-        standing = Step(jnp.array(True), cursor, cursor.t, lambda _: cursor.y)
-        record = write((take(rows.starts, subject), ys), standing)
-        end, (_, ys) = integrator.run(cursor, until, problem.max_steps, write, record)
-        end = end.fail(end.t < until, Status.MAX_STEPS)
+        integrator, cursor, goal = problem.begin(params, rows, tolerance, subject)
+        writer = _RowWriter(rows, take(rows.starts, subject + 1), tolerance)
+        end, (_, ys) = integrator.run(cursor, goal, writer, (take(rows.starts, subject), ys))
         return ys, (end.status, Stats(end.steps, end.rejected, end.stiff_steps))
 
-    state = jax.eval_shape(lambda: problem.system.initial(problem.select(params, jnp.int32(0))))
+    state = problem.state_type(params)
     ys = jnp.ones((len(rows.times), *state.shape), state.dtype)
     subjects = jnp.arange(len(rows.status), dtype=jnp.int32)
     ys, (status, stats) = lax.scan(solve_subject, ys, subjects)
     failed = (status != Status.OK)[rows.subject]
-    return Outcome(jnp.where(failed.reshape(-1, *[1] * state.ndim), 1, ys), status, stats)
+    return Outcome(jnp.where(lead(failed, ys.ndim), 1, ys), status, stats)

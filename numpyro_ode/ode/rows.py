@@ -1,16 +1,31 @@
 """The requested times: checking them, and sorting them by subject."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.ode.problem import Rows
+from numpyro_ode.ode.arrays import count_leading
 from numpyro_ode.status import Status
 
 
-def time_faults(ts: Array, t0: Array, subject: Array, xp: object = jnp) -> dict[str, Array]:
+class Rows(NamedTuple):
+    """The requested times, sorted by subject and then by time."""
+
+    times: Float[Array, " rows"]
+    subject: Int[Array, " rows"]
+    segment: Int[Array, " rows"]  # How many of the subject's events come before the row.
+    starts: Int[Array, " subjects+1"]
+    status: Int[Array, " subjects"]  # Whatever was wrong before any solving.
+
+    def count_by_subject(self, flags: Array) -> Int[Array, " subjects"]:
+        return _count_by_subject(flags, self.subject, len(self.status))
+
+
+def time_faults(ts: Any, t0: Any, subject: Any, xp: Any = jnp) -> dict[str, Array]:
     """Which rows have each fault, by its description. `t0` has an entry for each row."""
     eps = np.finfo(ts.dtype).eps
     spacing = eps * xp.maximum(abs(ts), abs(t0))
@@ -32,7 +47,7 @@ def sort_rows(
     ts: Float[Array, " rows"],
     subject: Int[Array, " rows"],
     t0: Float[Array, " subjects"],
-    breaks: Float[Array, "*subjects breaks"],
+    edges: Float[Array, "*subjects events"],
 ) -> tuple[Rows, Int[Array, " rows"]]:
     """The sorted rows, and the place of each of the caller's rows among them."""
     count, numbers = len(t0), jnp.arange(len(ts), dtype=jnp.int32)
@@ -49,12 +64,18 @@ def sort_rows(
     in_order = jnp.all(jnp.where(same, ts[1:] >= ts[:-1], subject[1:] > subject[:-1]))
     order, owner, places = lax.cond(in_order, lambda: (numbers, subject, numbers), sort)
 
-    def total(values: Array) -> Array:
-        if count == 1:
-            return jnp.sum(values, dtype=jnp.int32, keepdims=True)
-        return jax.ops.segment_sum(values.astype(jnp.int32), subject, count)
+    def precedes(event: Array) -> Array:
+        return (edges[owner, event] if edges.ndim > 1 else edges[event]) < lax.stop_gradient(times)
 
-    starts = jnp.pad(jnp.cumsum(total(jnp.ones_like(subject))), (1, 0))
-    bad_times = (total(faulty) > 0) | jnp.any(jnp.isnan(breaks), axis=-1)
+    times = ts[order]
+    segment = count_leading(precedes, edges.shape[-1], times.shape)
+    starts = jnp.pad(jnp.cumsum(_count_by_subject(jnp.ones_like(subject), subject, count)), (1, 0))
+    bad_times = (_count_by_subject(faulty, subject, count) > 0) | jnp.isnan(edges).any(axis=-1)
     status = jnp.where(stray, Status.BAD_SUBJECT, jnp.where(bad_times, Status.BAD_TIMES, Status.OK))
-    return Rows(ts[order], owner, starts, status.astype(jnp.int32)), places
+    return Rows(times, owner, segment, starts, status.astype(jnp.int32)), places
+
+
+def _count_by_subject(flags: Array, subject: Array, count: int) -> Array:
+    if count == 1:
+        return jnp.sum(flags, dtype=jnp.int32, keepdims=True)
+    return jax.ops.segment_sum(flags.astype(jnp.int32), subject, count)

@@ -18,7 +18,7 @@ from numpyro_ode.ode.derivative import solve_rows
 from numpyro_ode.ode.methods import choose_method
 from numpyro_ode.ode.problem import Outcome, Problem, Stats
 from numpyro_ode.ode.rows import sort_rows
-from numpyro_ode.ode.system import BREAKS, T0, Params, System, substitute
+from numpyro_ode.ode.system import BREAKS, EDGES, EVENTS, T0, Params, System, substitute
 from numpyro_ode.status import Status
 
 
@@ -93,7 +93,7 @@ def solve(
     )
     per_subject = (
         t0.ndim > 0,
-        breaks.ndim > 1,
+        *[breaks.ndim > 1] * 3,
         *(population and leaf.ndim > 0 for leaf in (*states, *arg_leaves)),
         *(False for _ in signature.closed),
     )
@@ -101,7 +101,7 @@ def solve(
     problem = Problem(
         system, per_subject, choose_method(method, layout.size), sensitivity, max_steps or 10_000
     )
-    params = (t0, breaks, *states, *arg_leaves, *signature.closed)
+    params = (t0, None, None, breaks, *states, *arg_leaves, *signature.closed)
     return _solve(problem, layout, count if population else None, params, ts, subject, tolerance)
 
 
@@ -117,14 +117,16 @@ def _solve(
 ) -> Solution:
     count = subjects or 1
     subject = subject.astype(jnp.int32) if subjects else jnp.zeros(len(ts), jnp.int32)
-    params = substitute(params, [BREAKS], [jnp.sort(params[BREAKS])])
+    times = lax.stop_gradient(params[BREAKS])
+    events = jnp.argsort(times).astype(jnp.int32)
+    params = substitute(params, [EDGES, EVENTS], [jnp.sort(times), events])
     if len(ts) == 0:
         zeros = jnp.zeros(count, jnp.int32)
         ys, status, stats = Outcome(
             jnp.zeros((0, layout.size), ts.dtype), zeros, Stats(*[zeros] * 3)
         )
     else:
-        rows, places = sort_rows(ts, subject, jnp.broadcast_to(params[T0], count), params[BREAKS])
+        rows, places = sort_rows(ts, subject, jnp.broadcast_to(params[T0], count), params[EDGES])
         ys, status, stats = solve_rows(problem, params, rows, tolerance)
         ys = _nan_where((status != Status.OK)[rows.subject, None], ys)[places]
     solution = Solution(layout.unravel(ys), status, stats._asdict())

@@ -5,17 +5,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import diffrax
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from numpyro_ode.ode.arrays import only_if
 from numpyro_ode.ode.control import Gauge, Tolerance, allowed_error
 from numpyro_ode.ode.methods import Method
+from numpyro_ode.ode.methods.explicit import Explicit
+from numpyro_ode.ode.methods.stepper import Attempt, Stepper
 from numpyro_ode.ode.methods.term import Equations
 from numpyro_ode.ode.system import Flow, Scalar
 from numpyro_ode.status import Status
+
+# A segment is stiff once stability has limited the step so many times, net.
+_STIFF = 3
+# Going on explicitly for this many steps costs about as much as changing method.
+_WORTH_CHANGING = 100
 
 
 class Cursor(NamedTuple):
@@ -30,28 +37,53 @@ class Cursor(NamedTuple):
     steps: Array  # Tried, whether accepted or not.
     rejected: Array
     stiff_steps: Array  # Tried by the method that takes over when a segment is stiff.
+    stiffness: Array  # The evidence that this segment is stiff.
 
     @classmethod
     def start(cls, t: Scalar, y: Array, segment: Any, span: Scalar) -> "Cursor":
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(jnp.all(jnp.isfinite(y)), zero, Status.NOT_FINITE)
-        return cls(t, y, 3e-3 * span, segment, Gauge.start(y), status, zero, zero, zero)
+        return cls(t, y, 3e-3 * span, segment, Gauge.start(y), status, zero, zero, zero, zero)
 
     def fail(self, where: Array, cause: Array | Status) -> "Cursor":
         failed = where & (self.status == Status.OK)
         return self._replace(status=jnp.where(failed, cause, self.status).astype(jnp.int32))
 
 
+class Goal(NamedTuple):
+    """A time, and the segment that it is seen from, which matters at a boundary."""
+
+    t: Scalar
+    segment: Any
+
+    def holds(self, cursor: Cursor) -> Array:
+        """Whether `cursor` is in the goal's segment."""
+        pairs = zip(*map(jax.tree.leaves, (self.segment, cursor.segment)), strict=True)
+        return jnp.all(jnp.array([a == b for a, b in pairs]))
+
+    def reached(self, cursor: Cursor) -> Array:
+        return self.holds(cursor) & (cursor.t >= self.t)
+
+
 class Step(NamedTuple):
-    """One attempt at a step, as shown to a recorder."""
+    """An attempt at a step, as shown to a recorder. Each segment opens with one of no length."""
 
     accepted: Array
     start: Cursor
     t1: Scalar
     evaluate: Callable[[Scalar], Array]
+    solver: Stepper | None = None
+    attempt: Attempt | None = None
 
 
-type Recorder = Callable[[Any, Step], Any]
+class Recorder:
+    """Keeps something of each step in a record. This one keeps nothing."""
+
+    def add(self, record: Any, step: Step) -> Any:
+        return record
+
+    def has_room(self, record: Any) -> Array | bool:
+        return True
 
 
 class _Loop(NamedTuple):
@@ -74,53 +106,61 @@ class Integrator:
     method: Method
     tolerance: Tolerance
     span: Scalar
+    max_steps: int
     segmented: bool
+    longest_step: Callable[[Cursor], Scalar] | None = None
 
     def run(
-        self, cursor: Cursor, until: Scalar, limit: Array | int, recorder: Recorder, record: Any
+        self, cursor: Cursor, goal: Goal, recorder: Recorder, record: Any = None
     ) -> tuple[Cursor, Any]:
-        """Go on to the time `until`, a failure, or a total of `limit` steps, whichever is first.
+        """Go on until the goal, a failure or a full record, whichever is first."""
 
-        A boundary is crossed on leaving it, so `until` itself sees the value from before.
-        """
-
-        def through_segment(carry: tuple[Cursor, Any]) -> tuple[Cursor, Any]:
-            cursor, record = carry
-            end = until
+        def through_segment(carry: tuple[Array, Cursor, Any]) -> tuple[Array, Cursor, Any]:
+            _, cursor, record = carry
+            end = goal.t
             if self.segmented:
-                reached = cursor.t >= self.flow.boundary(cursor.segment, self.params)
-                cursor = lax.cond(reached, self._cross, lambda cursor: cursor, cursor)
-                end = jnp.minimum(until, self.flow.boundary(cursor.segment, self.params))
-            for solver in self.method.solvers:
-                cursor, record = self._advance(solver, cursor, end, limit, recorder, record)
-            return cursor, record
+                boundary = self.flow.boundary(cursor.segment, self.params)
+                end = jnp.where(goal.holds(cursor), end, boundary)
+            y = cursor.y
+            record = recorder.add(record, Step(jnp.array(True), cursor, cursor.t, lambda _: y))
+            cursor, record = self._advance(self.method.solver, end, recorder, (cursor, record))
+            if self.method.fallback is not None:
+                take_over = partial(self._advance, self.method.fallback, end, recorder)
+                cursor, record = only_if(cursor.stiffness >= _STIFF, take_over, (cursor, record))
+            cursor = cursor.fail((cursor.t < end) & recorder.has_room(record), Status.MAX_STEPS)
+            more = (cursor.status == Status.OK) & ~goal.holds(cursor) & recorder.has_room(record)
+            if self.segmented:
+                cursor = lax.cond(more, self._cross, lambda cursor: cursor, cursor)
+            return more, cursor, record
 
+        carry = (jnp.array(True), cursor, record)
         if not self.segmented:
-            return through_segment((cursor, record))
-        return lax.while_loop(
-            lambda carry: _going(carry[0], until, limit), through_segment, (cursor, record)
-        )
+            return through_segment(carry)[1:]
+        return lax.while_loop(lambda carry: carry[0], through_segment, carry)[1:]
 
-    def equations(self, cursor: Cursor) -> Equations:
-        """The term that a solver sees for a step from `cursor`."""
-        flow, segment, params = self.flow, cursor.segment, self.params
+    def equations(self, segment: Any, gauge: Gauge) -> Equations:
+        """The term that a solver sees."""
+        flow, params = self.flow, self.params
 
         def allowed(y0: Array, y1: Array) -> Array:
             size = jnp.maximum(abs(y0), abs(y1))
-            peak = jnp.maximum(size, abs(cursor.gauge.extreme))
+            peak = jnp.maximum(size, abs(gauge.extreme))
             magnitude = flow.magnitude(size, peak, params)
-            return allowed_error(self.tolerance, cursor.gauge, size, peak, magnitude)
+            return allowed_error(self.tolerance, gauge, size, peak, magnitude)
 
         return Equations(
             lambda t, y, _: flow.field(segment, t, y, params),
             jacobian=lambda t, y: flow.jacobian(segment, t, y, params),
             resolve=lambda t, y, *solve: flow.resolve(segment, t, y, params, *solve),
+            decouple=flow.decouple,
             allowed=allowed,
         )
 
     def _cross(self, cursor: Cursor) -> Cursor:
         segment, y = self.flow.cross(cursor.segment, cursor.y, self.params)
-        cursor = cursor._replace(segment=segment, y=y, gauge=cursor.gauge.observe(y))
+        cursor = cursor._replace(
+            segment=segment, y=y, gauge=cursor.gauge.observe(y), stiffness=jnp.int32(0)
+        )
         return cursor.fail(~jnp.all(jnp.isfinite(y)), Status.NOT_FINITE)
 
     def _resolution(self, t: Scalar) -> Scalar:
@@ -129,65 +169,83 @@ class Integrator:
         return eps * (abs(t) + eps * self.span)
 
     def _advance(
-        self,
-        solver: diffrax.AbstractSolver,
-        cursor: Cursor,
-        end: Scalar,
-        limit: Array | int,
-        recorder: Recorder,
-        record: Any,
+        self, solver: Stepper, end: Scalar, recorder: Recorder, carry: tuple[Cursor, Any]
     ) -> tuple[Cursor, Any]:
-        def attempt(loop: _Loop) -> _Loop:
+        """Take steps with one solver towards `end`, within one segment."""
+        is_fallback = solver is self.method.fallback
+        may_hand_over = self.method.fallback is not None and not is_fallback
+
+        def going(loop: _Loop) -> Array:
             cursor = loop.cursor
-            t0, y0, terms = cursor.t, cursor.y, self.equations(cursor)
+            able = (cursor.status == Status.OK) & (cursor.steps < self.max_steps)
+            if may_hand_over:
+                able &= cursor.stiffness < _STIFF
+            return able & (cursor.t < end) & recorder.has_room(loop.record)
+
+        def try_step(loop: _Loop) -> _Loop:
+            cursor = loop.cursor
+            t0, y0, terms = cursor.t, cursor.y, self.equations(cursor.segment, cursor.gauge)
             resolution = self._resolution(t0)
-            h = jnp.maximum(cursor.h, resolution)
+            h = cursor.h
+            if self.longest_step is not None:
+                h = jnp.minimum(h, self.longest_step(cursor))
+            h = jnp.maximum(h, resolution)
             t1 = jnp.where(t0 + 1.01 * h >= end, end, t0 + h)
             h = t1 - t0
-            y1, error, dense, state, result = solver.step(
-                terms, t0, t1, y0, None, loop.solver_state, False
-            )
+            attempt, error = solver.attempt(terms, t0, t1, y0, loop.solver_state)
+            y1 = attempt.y1
 
             # No step can be more accurate than the rounding of its times allows.
             allowed = terms.allowed(y0, y1) + abs(y1 - y0) * jnp.minimum(resolution / h, 0.1)
-            ratios = jnp.where(
-                jnp.isfinite(y1) & jnp.isfinite(error), abs(error) / allowed, jnp.inf
-            )
-            ratio = jnp.where(result == diffrax.RESULTS.successful, jnp.max(ratios), jnp.inf)
+            finite = jnp.isfinite(y1) & jnp.isfinite(error)
+            ratios = jnp.where(finite, abs(error) / allowed, jnp.inf)
+            ratio = jnp.max(ratios)
             accepted = ratio <= 1
-            keep = partial(jax.tree.map, partial(jnp.where, accepted))
+            state, growth = solver.adapt(terms, attempt, ratio, loop.rejections)
 
-            def evaluate(t: Scalar) -> Array:
-                if self.method.interpolates:
-                    return solver.interpolation_cls(t0=t0, t1=t1, **dense).evaluate(t)
-                return solver.step(terms, t0, t, y0, None, loop.solver_state, False)[0]
-
-            growth = jnp.clip(0.9 * ratio ** (-1 / solver.error_order(terms)), 0.1, 10)
-            growth = jnp.where(loop.rejections > 0, jnp.minimum(growth, 1), growth)
-            y = keep(y1, y0)
+            y = jnp.where(accepted, y1, y0)
             moved = cursor._replace(
-                t=keep(t1, t0),
+                t=jnp.where(accepted, t1, t0),
                 y=y,
                 # A step cut short by a boundary says nothing against the length that was planned.
                 h=jnp.where(accepted & (t1 == end), jnp.maximum(h, cursor.h), h * growth),
                 gauge=cursor.gauge.observe(y).suspect(ratios > 1, loop.rejections),
                 steps=cursor.steps + 1,
                 rejected=cursor.rejected + ~accepted,
+                stiff_steps=cursor.stiff_steps + is_fallback,
             )
-            never_moved = (moved.steps == moved.rejected) & (ratio == jnp.inf)
-            cause = jnp.where(never_moved, Status.NOT_FINITE, Status.STEP_TOO_SMALL)
-            return _Loop(
-                moved.fail(~accepted & (cursor.h <= resolution), cause),
-                recorder(loop.record, Step(accepted, cursor, t1, evaluate)),
-                keep(state, loop.solver_state),
-                jnp.where(accepted, 0, loop.rejections + 1),
+            stuck = ~accepted & (cursor.h <= resolution)
+            if may_hand_over:
+                assert isinstance(solver, Explicit)
+                weigh = partial(self._weigh_stiffness, solver, attempt, allowed, end, moved)
+                due = accepted & (cursor.steps % 4 == 3) & (end - t1 > 20 * h)
+                evidence = lax.cond(due, weigh, lambda: cursor.stiffness)
+                moved = moved._replace(stiffness=jnp.where(stuck, _STIFF, evidence))
+            else:
+                never_moved = (moved.steps == moved.rejected) & (ratio == jnp.inf)
+                cause = jnp.where(never_moved, Status.NOT_FINITE, Status.STEP_TOO_SMALL)
+                moved = moved.fail(stuck, cause)
+            step = Step(
+                accepted, cursor, t1, partial(solver.evaluate, terms, attempt), solver, attempt
             )
+            rejections = jnp.where(accepted, 0, loop.rejections + 1)
+            return _Loop(moved, recorder.add(loop.record, step), state, rejections)
 
-        state = solver.init(self.equations(cursor), cursor.t, cursor.t + cursor.h, cursor.y, None)
-        loop = _Loop(cursor, record, state, jnp.zeros((), jnp.int32))
-        loop = lax.while_loop(lambda loop: _going(loop.cursor, end, limit), attempt, loop)
+        cursor, record = carry
+        terms = self.equations(cursor.segment, cursor.gauge)
+        state = solver.init(
+            terms, cursor.t, cursor.t + self._resolution(cursor.t) + cursor.h, cursor.y, None
+        )
+        loop = lax.while_loop(going, try_step, _Loop(cursor, record, state, jnp.int32(0)))
         return loop.cursor, loop.record
 
-
-def _going(cursor: Cursor, until: Scalar, limit: Array | int) -> Array:
-    return (cursor.status == Status.OK) & (cursor.t < until) & (cursor.steps < limit)
+    def _weigh_stiffness(
+        self, solver: Explicit, attempt: Attempt, allowed: Array, end: Scalar, cursor: Cursor
+    ) -> Array:
+        """Add to the evidence if stability limits the step, or the steps are about to run out."""
+        remaining = (end - attempt.t1) / (attempt.t1 - attempt.t0)
+        unstable = (solver.stiffness(attempt, allowed) > 2) & (remaining > _WORTH_CHANGING)
+        doomed = (remaining > self.max_steps - cursor.steps) & (cursor.steps > self.max_steps // 5)
+        return jnp.maximum(cursor.stiffness + jnp.where(unstable | doomed, 1, -1), 0).astype(
+            jnp.int32
+        )

@@ -1,6 +1,6 @@
 """The initial value problem over plain arrays, and the only place where `rhs` is differentiated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -11,15 +11,17 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
+from numpyro_ode.ode.arrays import take
+from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.traced import Traced
 
-# One subject's inputs: `t0`, the sorted breaks, then the leaves of `y0`, `args` and the closure.
+# One subject's inputs: `t0`; the sorted times of its events, and which event each is; the breaks;
+# then the leaves of `y0`, of `args` and of the closure.
 type Params = tuple[Array, ...]
-T0, BREAKS, FIRST_LEAF = 0, 1, 2
+T0, EDGES, EVENTS, BREAKS, FIRST_LEAF = range(5)
 
 type Scalar = Float[Array, ""]
 type Segment = Int[Array, ""]
-type LinearMap = Callable[[Array], Array]
 
 
 class Flow(Protocol):
@@ -42,13 +44,16 @@ class Flow(Protocol):
     ) -> LinearMap:
         """Apply (shift - d field / dy)^-1, given `inverse`, which applies (shift - jacobian)^-1."""
 
+    def decouple(self, inverse: LinearMap, shift: Scalar) -> LinearMap:
+        """The same for the diagonal blocks of d field / dy alone."""
+
     def magnitude(self, size: Array, peak: Array, params: Any) -> Array | float:
         """The size below which each entry is negligible beside the others."""
 
 
 @dataclass(frozen=True)
 class System:
-    """y' = rhs(t, y, args) for a flat state. Segment k lies between breaks k - 1 and k."""
+    """y' = rhs(t, y, args) for a flat state. Segment k lies between events k - 1 and k."""
 
     rhs: Traced
     state_leaves: int
@@ -57,9 +62,26 @@ class System:
     args_jacobian: Traced | None = None
 
     @property
+    def base(self) -> "System":
+        """The equations themselves, without any derivatives."""
+        return self
+
+    @property
     def arg_indices(self) -> range:
         start = FIRST_LEAF + self.state_leaves
         return range(start, start + self.arg_leaves)
+
+    @property
+    def timing(self) -> frozenset[int]:
+        """The inputs that the times of the events depend on."""
+        return frozenset([BREAKS])
+
+    def event_times(self, params: Params) -> Float[Array, " events"]:
+        return params[BREAKS]
+
+    def moment(self, segment: Segment, params: Params) -> Scalar:
+        """When `segment` ends, as a differentiable function of the inputs."""
+        return take(self.event_times(params), take(params[EVENTS], segment))
 
     def initial(self, params: Params) -> Array:
         leaves = params[FIRST_LEAF : FIRST_LEAF + self.state_leaves]
@@ -69,7 +91,7 @@ class System:
         return _rhs(self, _within(segment, t, params), y, params)
 
     def boundary(self, segment: Segment, params: Params) -> Scalar:
-        return _break(segment, params, jnp.inf)
+        return edge(segment, params, jnp.inf)
 
     def cross(self, segment: Segment, y: Array, params: Params) -> tuple[Segment, Array]:
         return segment + 1, y
@@ -77,7 +99,7 @@ class System:
     def jacobian(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
         if self.state_jacobian is None:
             return jax.jacfwd(self.field, argnums=2)(segment, t, y, params)
-        return self.call(self.state_jacobian, _within(segment, t, params), _off_zero(y), params)[0]
+        return self.call(self.state_jacobian, _within(segment, t, params), off_zero(y), params)[0]
 
     def resolve(
         self,
@@ -90,6 +112,9 @@ class System:
     ) -> LinearMap:
         return inverse
 
+    def decouple(self, inverse: LinearMap, shift: Scalar) -> LinearMap:
+        return inverse
+
     def magnitude(self, size: Array, peak: Array, params: Params) -> float:
         # States have their own units, so that none is small because another is large.
         return 0.0
@@ -100,9 +125,9 @@ class System:
         return fn(params[args.stop :], t, y, *params[args.start : args.stop])
 
 
-def segment_of(t: Scalar, params: Params) -> Segment:
-    """The segment that holds `t`. A break belongs to the segment that it ends."""
-    return jnp.sum(params[BREAKS] < t, dtype=jnp.int32)
+def first_segment(params: Params) -> Segment:
+    """The segment that a solve starts in. An event at `t0` itself is still to come."""
+    return jnp.sum(params[EDGES] < params[T0], dtype=jnp.int32)
 
 
 def substitute(params: Params, indices: Sequence[int], values: Sequence[Array]) -> Params:
@@ -111,12 +136,12 @@ def substitute(params: Params, indices: Sequence[int], values: Sequence[Array]) 
     return tuple(new.get(index, old) for index, old in enumerate(params))
 
 
-def _break(index: Segment, params: Params, beyond: float) -> Scalar:
-    breaks = params[BREAKS]
-    if breaks.size == 0:
-        return jnp.asarray(beyond, breaks.dtype)
-    value = jax.lax.dynamic_index_in_dim(breaks, index, keepdims=False)
-    return jnp.where((index >= 0) & (index < breaks.size), value, beyond)
+def edge(index: Segment, params: Params, beyond: float) -> Scalar:
+    """The time of an event, or `beyond` if there is none of that number."""
+    edges = params[EDGES]
+    if edges.size == 0:
+        return jnp.asarray(beyond, edges.dtype)
+    return jnp.where((index >= 0) & (index < edges.size), take(edges, index), beyond)
 
 
 def _within(segment: Segment, t: Scalar, params: Params) -> Scalar:
@@ -124,11 +149,12 @@ def _within(segment: Segment, t: Scalar, params: Params) -> Scalar:
     params = jax.lax.stop_gradient(params[:FIRST_LEAF])
     info = jnp.finfo(t.dtype)
 
-    def inward(edge: Scalar, direction: int) -> Scalar:
-        return edge * (1 + 2 * direction * info.eps * jnp.sign(edge)) + 4 * direction * info.tiny
+    def inward(time: Scalar, direction: int) -> Scalar:
+        return time * (1 + 2 * direction * info.eps * jnp.sign(time)) + 4 * direction * info.tiny
 
-    start = jnp.maximum(params[T0], _break(segment - 1, params, -jnp.inf))
-    return _clip(t, inward(start, 1), inward(_break(segment, params, jnp.inf), -1))
+    start = jnp.maximum(params[T0], edge(segment - 1, params, -jnp.inf))
+    end = inward(edge(segment, params, jnp.inf), -1)
+    return _clip(t, inward(start, 1), jnp.maximum(end, params[T0]))
 
 
 @jax.custom_jvp
@@ -140,7 +166,7 @@ def _clip(t: Scalar, low: Scalar, high: Scalar) -> Scalar:
 _clip.defjvps(lambda dt, *_: dt, None, None)
 
 
-def _off_zero(y: Array) -> Array:
+def off_zero(y: Array) -> Array:
     """Powers and roots have infinite slope at zero, which would make NaN of a zero tangent."""
     return y + jnp.where(y == 0, 1e-100 if y.dtype == np.float64 else 1e-18, 0).astype(y.dtype)
 
@@ -156,7 +182,7 @@ def _rhs_jvp(system: System, primals: Any, tangents: Any) -> tuple[Array, Array]
     t, y, params = primals
     dt, dy, dparams = tangents
     value = _rhs(system, t, y, params)
-    point = (t, _off_zero(y), *params)
+    point = (t, off_zero(y), *params)
     moving = {i: d for i, d in enumerate((dt, dy, *dparams)) if not isinstance(d, SymbolicZero)}
 
     def call(fn: Traced, values: Params) -> list[Array]:

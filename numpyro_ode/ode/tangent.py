@@ -10,17 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from numpyro_ode.ode.control import negligible
-from numpyro_ode.ode.system import (
-    BREAKS,
-    T0,
-    LinearMap,
-    Params,
-    Scalar,
-    Segment,
-    System,
-    segment_of,
-    substitute,
-)
+from numpyro_ode.ode.methods.term import LinearMap
+from numpyro_ode.ode.system import T0, Params, Scalar, Segment, System, first_segment, substitute
 
 type Direction = tuple[Array, ...]
 
@@ -29,13 +20,17 @@ type Direction = tuple[Array, ...]
 class Tangent:
     """`inner` with one more trailing axis: its own value first, then a column for each direction.
 
-    There is a column for every entry of the `active` inputs or, if `directed`, a single one, whose
-    direction is appended to the inputs. A tangent of a tangent holds second derivatives.
+    There is a column for every entry of the `active` inputs or, if `direction` is given, a single
+    one, along the inputs in those places. A tangent of a tangent holds second derivatives.
     """
 
     inner: "System | Tangent"
     active: tuple[int, ...]
-    directed: bool = False
+    direction: tuple[int, ...] | None = None
+
+    @property
+    def base(self) -> System:
+        return self.inner.base
 
     def initial(self, params: Params) -> Array:
         y0 = self.inner.initial(params)
@@ -82,6 +77,9 @@ class Tangent:
 
         return solve
 
+    def decouple(self, inverse: LinearMap, shift: Scalar) -> LinearMap:
+        return jax.vmap(self.inner.decouple(inverse, shift), -1, -1)
+
     def magnitude(self, size: Array, peak: Array, params: Params) -> Array:
         # The rows of a column have the units of the states, up to one common factor.
         columns = size.reshape(len(size), -1)
@@ -95,24 +93,24 @@ class Tangent:
         )
         if T0 not in self.active:
             return column
-        t0 = params[T0]
-        rate = self.inner.field(segment_of(t0, params), t0, self.inner.initial(params), params)
+        y0 = self.inner.initial(params)
+        rate = self.inner.field(first_segment(params), params[T0], y0, params)
         return column - rate * direction[self.active.index(T0)]
 
     def cross_column(
         self, segment: Segment, y: Array, params: Params, column: Array, direction: Direction
     ) -> Array:
-        """A column just after a break. A later break trades the new rate for the old."""
+        """A column just after an event. A later event trades the new rate for the old."""
 
         def cross(y: Array, params: Params) -> Array:
             return self.inner.cross(segment, y, params)[1]
 
-        if BREAKS not in self.active:
+        def moment(_: None, params: Params) -> Scalar:
+            return self.base.moment(segment, params)
+
+        if self.base.timing.isdisjoint(self.active):
             return self._push(cross, y, params, column, direction)
-        t = self.boundary(segment, params)
-        delay = jax.lax.dynamic_index_in_dim(
-            direction[self.active.index(BREAKS)], segment, keepdims=False
-        )
+        t, delay = moment(None, params), self._push(moment, None, params, None, direction)
         before = self.inner.field(segment, t, y, params)
         after = self.inner.field(segment + 1, t, cross(y, params), params)
         return self._push(cross, y, params, column + before * delay, direction) - after * delay
@@ -134,8 +132,8 @@ class Tangent:
 
     def _columns(self, fn: Callable[..., Array], params: Params) -> Callable[..., Array]:
         """Map `fn(params, column, direction)` over the columns."""
-        if self.directed:
-            directions = tuple(leaf[..., None] for leaf in params[-len(self.active) :])
+        if self.direction is not None:
+            directions = tuple(params[i][..., None] for i in self.direction)
         else:
             directions = unit_directions([params[i] for i in self.active])
         return lambda columns: jax.vmap(partial(fn, params), -1, -1)(columns, directions)

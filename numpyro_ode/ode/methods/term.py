@@ -8,17 +8,25 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+type LinearMap = Callable[[Array], Array]
+
 
 class Equations(diffrax.ODETerm):
     """An ODE whose Jacobian is block triangular, with one small block to factorise.
 
-    `jacobian(t, y)` is that block. `resolve(t, y, inverse, shift)` extends a solve with it to the
-    whole system. `allowed(y0, y1)` is the error allowed in each entry of a step from `y0` to `y1`.
+    `jacobian(t, y)` is that block. Given `inverse`, which applies (shift - jacobian)^-1,
+    `resolve(t, y, inverse, shift)` applies the same for the whole system, and
+    `decouple(inverse, shift)` for its diagonal blocks alone. `allowed(y0, y1)` is the error
+    allowed in each entry of a step from `y0` to `y1`.
     """
 
-    jacobian: Callable[..., Array]
-    resolve: Callable[..., Callable[[Array], Array]]
+    jacobian: Callable[[Array, Array], Array]
+    resolve: Callable[[Array, Array, LinearMap, Array], LinearMap]
+    decouple: Callable[[LinearMap, Array], LinearMap]
     allowed: Callable[[Array, Array], Array]
+
+    def rate(self, t: Array, y: Array) -> Array:
+        return self.vector_field(t, y, None)
 
 
 def as_equations(
@@ -36,13 +44,6 @@ def as_equations(
         field,
         jacobian=jax.jacfwd(field, argnums=1),
         resolve=lambda t, y, inverse, shift: inverse,
+        decouple=lambda inverse, shift: inverse,
         allowed=lambda y0, y1: atol + rtol * jnp.maximum(abs(y0), abs(y1)),
     )
-
-
-def combine(weights: Array, terms: Array) -> Array:
-    """The weighted sum over the first axis of `terms`.
-
-    A matrix product would call a library, and then XLA no longer makes one kernel of the loop.
-    """
-    return sum((weights[i] * terms[i] for i in range(1, len(terms))), weights[0] * terms[0])
