@@ -4,6 +4,7 @@ from numpyro_ode.linalg.banded import Banded
 from numpyro_ode.linalg.blocks import Blocks
 from numpyro_ode.linalg.bordered import Bordered
 from numpyro_ode.linalg.choice import from_pattern
+from numpyro_ode.linalg.constrained import Constrained
 from numpyro_ode.linalg.dense import Dense, Diagonal, from_diagonal, from_matrix
 from numpyro_ode.linalg.operator import Cholesky, Structure, Symmetric
 from numpyro_ode.linalg.reordered import Reordered
@@ -14,6 +15,7 @@ __all__ = [
     "Blocks",
     "Bordered",
     "Cholesky",
+    "Constrained",
     "Dense",
     "Diagonal",
     "Reordered",

@@ -81,13 +81,7 @@ class Bordered(Structure):
         base, side, corner = factors
         # The inverse's leading block is A^-1 + V^T V.
         v = triangular.forward(corner, jax.vmap(self.base.backward, (None, 0))(base, side))
-        inverse = self.base.selected_inverse(base)
-
-        # The gradient of v^T A v in A's entries is v v^T on the pattern.
-        def quadratic(entries: Entries) -> Array:
-            return jnp.sum(v * jax.vmap(self.base.mv, (None, 0))(entries, v))
-
-        inverse = jax.tree.map(jnp.add, inverse, jax.grad(quadratic)(inverse))
+        inverse = self.base.add_outer(self.base.selected_inverse(base), v, v)
         side = -triangular.backward(corner, v)
         return inverse, side, side, self._corner.selected_inverse(corner)
 

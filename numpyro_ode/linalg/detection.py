@@ -25,16 +25,12 @@ _SPLIT = 4
 
 def find_pattern(touches: Touches, size: int) -> sparse.csr_array:
     """The symmetric pattern of a square matrix, with its diagonal."""
-    width = 1
-    while width * _FIRST_RANGES < size:
-        width *= _SPLIT
-    columns = np.arange(size)
+    width = _first_width(size)
     is_open = np.ones(size, bool)  # not yet read in full, as a row and so as a column
     found = []
-    rows, ranges = touches(columns // width).tocoo().coords
+    rows, ranges = touches(np.arange(size) // width).tocoo().coords
     while width > 1:
-        lengths = np.bincount(rows, minlength=size)
-        long = longest_rows(lengths * _SPLIT)
+        long = longest_rows(np.bincount(rows, minlength=size) * _SPLIT)
         if len(long):
             labels = np.full(size, -1)
             labels[long] = np.arange(len(long))
@@ -42,17 +38,50 @@ def find_pattern(touches: Touches, size: int) -> sparse.csr_array:
             found.append((others, long[label]))
             is_open[long] = False
         width //= _SPLIT
-        require(len(rows) * _SPLIT, "The search for a sparsity pattern")
-        ranges = (ranges[:, None] * _SPLIT + np.arange(_SPLIT)).ravel()
-        rows = np.repeat(rows, _SPLIT)
-        possible = is_open[rows] & (ranges * width < size)
-        rows, ranges = rows[possible], ranges[possible]
-        colours = colour_columns(_marks(rows, ranges, (size, -(-size // width))))
-        hits = touches(np.where(is_open, colours[columns // width], -1))
-        hits.resize(size, colours.max() + 1)
-        touched = hits[rows, colours[ranges]] if len(rows) else np.zeros(0, bool)
-        rows, ranges = rows[touched], ranges[touched]
+        rows, ranges = _refine(touches, rows[is_open[rows]], ranges[is_open[rows]], width, is_open)
     return symmetric_pattern(_marks(*np.hstack([(rows, ranges), *found]), (size, size)))
+
+
+def find_short_rows(
+    touches: Touches, size: int, longest: int
+) -> tuple[sparse.csr_array, Bool[np.ndarray, " rows"]]:
+    """The pattern of any matrix's rows of at most `longest` entries, and which rows those are."""
+    width = _first_width(size)
+    hits = touches(np.arange(size) // width)
+    rows, ranges = hits.tocoo().coords
+    is_short = np.ones(hits.shape[0], bool)
+    while True:
+        is_short &= np.bincount(rows, minlength=len(is_short)) <= longest
+        rows, ranges = rows[is_short[rows]], ranges[is_short[rows]]
+        if width == 1:
+            return _marks(rows, ranges, (len(is_short), size)), is_short
+        width //= _SPLIT
+        rows, ranges = _refine(touches, rows, ranges, width, np.ones(size, bool))
+
+
+def _first_width(size: int) -> int:
+    width = 1
+    while width * _FIRST_RANGES < size:
+        width *= _SPLIT
+    return width
+
+
+def _refine(
+    touches: Touches, rows: np.ndarray, ranges: np.ndarray, width: int, is_open: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split each row's ranges into parts of `width` columns, and keep the parts that it touches."""
+    if not len(rows):
+        return rows, ranges
+    size = len(is_open)
+    require(len(rows) * _SPLIT, "The search for a sparsity pattern")
+    ranges = (ranges[:, None] * _SPLIT + np.arange(_SPLIT)).ravel()
+    rows = np.repeat(rows, _SPLIT)
+    rows, ranges = rows[ranges * width < size], ranges[ranges * width < size]
+    colours = colour_columns(_marks(rows, ranges, (rows.max() + 1, -(-size // width))))
+    hits = touches(np.where(is_open, colours[np.arange(size) // width], -1))
+    hits.resize(hits.shape[0], colours.max() + 1)
+    touched = hits[rows, colours[ranges]]
+    return rows[touched], ranges[touched]
 
 
 def find_labels(touches: Touches, labels: Int[np.ndarray, " size"]) -> Int[np.ndarray, " rows"]:

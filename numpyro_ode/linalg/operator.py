@@ -18,6 +18,19 @@ type Vector = Float[Array, " size"]
 type Entries = PyTree[Float[Array, "..."]]
 type Factors = PyTree[Float[Array, "..."]]
 
+# More products than this are taken in batches, since each holds a copy of `mv`'s workspace.
+_BATCH = 32
+
+
+def products(mv: Callable[[Vector], Array], probes: Float[Array, "count size"]) -> Array:
+    """`mv` of each probe."""
+    count = len(probes)
+    if count <= _BATCH:
+        return jax.vmap(mv)(probes)
+    steps = -(-count // _BATCH)
+    padded = jnp.pad(probes, ((0, -count % steps), (0, 0))).reshape(steps, -1, probes.shape[1])
+    return lax.map(jax.checkpoint(jax.vmap(mv)), padded).reshape(-1, probes.shape[1])[:count]
+
 
 class Structure(abc.ABC):
     """Where a symmetric matrix may be nonzero, and the algorithms that suit that pattern.
@@ -40,6 +53,11 @@ class Structure(abc.ABC):
         """The group of each row."""
         return np.zeros(self.size, np.int32)
 
+    @property
+    def dimension(self) -> int:
+        """Of the space on which the matrix acts, which constraints make less than `size`."""
+        return self.size
+
     def sum_groups(self, x: Vector) -> Float[Array, " groups"]:
         """The sum of `x` over the rows of each group."""
         return jnp.sum(x, keepdims=True)
@@ -49,8 +67,8 @@ class Structure(abc.ABC):
         return jnp.broadcast_to(per_group, (self.size,))
 
     def assemble(self, mv: Callable[[Vector], Vector], dtype: DTypeLike) -> "Symmetric":
-        """Build the matrix from its products with a few vectors, all under one `vmap`."""
-        return Symmetric(self, self.unpack(jax.vmap(mv)(self.probes(dtype))))
+        """Build the matrix from its products with a few vectors."""
+        return Symmetric(self, self.unpack(products(mv, self.probes(dtype))))
 
     @abc.abstractmethod
     def probes(self, dtype: DTypeLike) -> Float[Array, "colours size"]:
@@ -74,8 +92,16 @@ class Structure(abc.ABC):
 
     def inner(self, a: Entries, b: Entries) -> Float[Array, " groups"]:
         """trace(A B) within each group."""
-        products = jax.tree.map(lambda a, b: jnp.sum(a * b), a, b)
-        return jnp.sum(jnp.stack(jax.tree.leaves(products)), keepdims=True)
+        sums = jax.tree.map(lambda a, b: jnp.sum(a * b), a, b)
+        return jnp.sum(jnp.stack(jax.tree.leaves(sums)), keepdims=True)
+
+    def add_outer(self, entries: Entries, a: Array, b: Array) -> Entries:
+        """A + a^T b on the pattern, for `a` and `b` of shape (rank, size)."""
+
+        def bilinear(entries: Entries) -> Array:
+            return jnp.sum(a * jax.vmap(self.mv, (None, 0))(entries, b))
+
+        return jax.tree.map(jnp.add, entries, jax.grad(bilinear)(entries))
 
     @abc.abstractmethod
     def factorise(self, entries: Entries) -> Factors:

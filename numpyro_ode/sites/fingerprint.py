@@ -1,0 +1,40 @@
+"""A hash of a traced function, by which equal programs share one compilation."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
+    """A hash of all that a traced function computes, the constants it closed over included."""
+    digest = hashlib.sha256()
+    numbers: dict[Any, int] = {}
+
+    def visit(item: Any) -> None:
+        if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+            visit([getattr(item, "consts", ()), item.constvars, item.invars])
+            for equation in item.eqns:
+                digest.update(equation.primitive.name.encode())
+                visit([*equation.invars, *equation.params.values(), *equation.outvars])
+            visit(item.outvars)
+        elif isinstance(item, core.Var):
+            digest.update(f"{numbers.setdefault(item, len(numbers))}:{item.aval},".encode())
+        elif isinstance(item, core.Literal):
+            visit(item.val)
+        elif isinstance(item, list | tuple):
+            for part in item:
+                visit(part)
+        elif hasattr(item, "__array__") and not isinstance(item, type):
+            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(item) if is_key else item)
+            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        elif isinstance(item, int | float | complex | str | np.dtype | None):
+            digest.update(f"{item!r},".encode())
+        elif not callable(item) and " at 0x" not in (text := repr(item)):
+            digest.update(text.encode())  # Derivative rules are new objects in every trace.
+
+    visit(jaxpr)
+    return digest.hexdigest()

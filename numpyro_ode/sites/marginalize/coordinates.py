@@ -1,0 +1,177 @@
+"""The coordinates in which latent sites are integrated, as one flat vector."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from functools import singledispatch
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import lax
+from jaxtyping import Array, Bool, Float
+from numpyro import distributions as dist
+from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import IdentityTransform, Transform
+
+type Site = dict[str, Any]
+
+WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
+# Each constraint costs two solves a factorisation. A short event is as well off dense.
+_MOST_CONSTRAINTS = 64
+_SHORTEST_EVENT = 17
+
+
+@singledispatch
+def linear_constraints(support: Any, size: int) -> Float[np.ndarray, "rows size"] | None:
+    """C, if `support` is the subspace C x = 0 of vectors of length `size`.
+
+    A site with such a support keeps its own coordinates, in which its precision is sparse. To
+    register one, its `biject_to` must preserve lengths, and its distributions' `log_prob` must be
+    smooth off the subspace too.
+    """
+    return None
+
+
+linear_constraints.register(
+    constraints.independent, lambda support, size: linear_constraints(support.base_constraint, size)
+)
+linear_constraints.register(
+    constraints.zero_sum,
+    lambda support, size: np.ones((1, size)) if support.event_dim == 1 else None,
+)
+
+
+@dataclass(frozen=True)
+class Subspace:
+    normals: Float[np.ndarray, "rows size"]  # Orthonormal, over the whole flattened site.
+    transform: Transform  # From NumPyro's unconstrained coordinates.
+
+    @classmethod
+    def of(cls, site: Site) -> "Subspace | None":
+        shape, support = shape_of(site), site["fn"].support
+        if not shape or shape[-1] < _SHORTEST_EVENT or step_of(site) is not None:
+            return None
+        matrix, copies = linear_constraints(support, shape[-1]), math.prod(shape[:-1])
+        if matrix is None or copies * len(matrix) > _MOST_CONSTRAINTS:
+            return None
+        return cls(np.kron(np.eye(copies), scipy.linalg.orth(matrix.T).T), biject_to(support))
+
+    def project(self, x: Array) -> Array:
+        """Remove rounding errors that would fail the support's check, but no derivative."""
+        normals = self.normals.astype(x.dtype)
+        return x - lax.stop_gradient((normals @ x.ravel()) @ normals).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A marginalised site. `shape` is that of its coordinates."""
+
+    name: str
+    shape: tuple[int, ...]
+    is_masked: bool
+    subspace: Subspace | None = field(compare=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def transform(self, site: Site) -> Transform:
+        return IdentityTransform() if self.subspace else transform_of(site)
+
+    def value(self, site: Site, x: Array) -> Array:
+        return self.subspace.project(x) if self.subspace else transform_of(site)(x)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The latent sites, one after another."""
+
+    latents: tuple[Latent, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(latent.size for latent in self.latents)
+
+    @property
+    def by_name(self) -> dict[str, Latent]:
+        return {latent.name: latent for latent in self.latents}
+
+    def split(self, flat: Any) -> dict[str, Any]:
+        ends = itertools.accumulate(latent.size for latent in self.latents)
+        return {
+            latent.name: flat[end - latent.size : end].reshape(latent.shape)
+            for latent, end in zip(self.latents, ends, strict=True)
+        }
+
+    def unconstrained(self, flat: Array) -> dict[str, Array]:
+        """Each site in NumPyro's own unconstrained coordinates."""
+        parts = self.split(flat)
+        for latent in self.latents:
+            if latent.subspace:
+                parts[latent.name] = latent.subspace.transform.inv(parts[latent.name])
+        return parts
+
+    def normals(self) -> Float[np.ndarray, "rows size"]:
+        """All the linear constraints."""
+        return scipy.linalg.block_diag(
+            *(
+                latent.subspace.normals if latent.subspace else np.zeros((0, latent.size))
+                for latent in self.latents
+            )
+        )
+
+    def describe(self, chosen: Bool[np.ndarray, " size"], most: int = 6) -> str:
+        """The chosen entries, as in "eta[3, 0], eta[3, 1]"."""
+        labels = (
+            f"{name}[{', '.join(map(str, index))}]" if len(index) else name
+            for name, part in self.split(chosen).items()
+            for index in np.argwhere(part)
+        )
+        more = f" and {chosen.sum() - most} more" if chosen.sum() > most else ""
+        return ", ".join(itertools.islice(labels, most)) + more
+
+
+def shape_of(site: Site) -> tuple[int, ...]:
+    return site["fn"].shape(site["kwargs"]["sample_shape"])
+
+
+def step_of(site: Site) -> Array | None:
+    """The index of the step, for a site that is being run inside NumPyro's `scan`."""
+    return site["infer"].get("_scan_current_index")
+
+
+def transform_of(site: Site) -> Transform:
+    try:
+        return biject_to(site["fn"].support)
+    except NotImplementedError:
+        raise ValueError(
+            f"Site '{site['name']}' has the support {site['fn'].support}, which cannot be mapped "
+            "to unconstrained space. Rewrite it with `numpyro.handlers.reparam`."
+        ) from None
+
+
+def centre(site: Site, transform: Transform) -> Array:
+    """The coordinates of a typical value under the site's prior; zero where there is none."""
+    shape = shape_of(site)
+    try:
+        x = transform.inv(jnp.broadcast_to(_typical(site["fn"]), shape).astype(float))
+    except NotImplementedError:
+        return jnp.zeros(transform.inverse_shape(shape))
+    return lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0))
+
+
+def _typical(distribution: dist.Distribution) -> Array:
+    """The mean, taken before any transform: a vague log-normal's own mean is far from typical."""
+    if isinstance(distribution, WRAPPERS):
+        return _typical(distribution.base_dist)
+    if isinstance(distribution, dist.TransformedDistribution):
+        base = distribution.base_dist
+        value = jnp.broadcast_to(_typical(base), base.shape())
+        for transform in distribution.transforms:
+            value = transform(value)
+        return value
+    if isinstance(distribution, dist.Cauchy | dist.StudentT):
+        return distribution.loc
+    return distribution.mean

@@ -1,0 +1,185 @@
+"""Which entries of the integrand's derivatives are nonzero, from products at generic points."""
+
+import copy
+from collections.abc import Callable, Collection, Hashable
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpyro.distributions import biject_to, constraints
+from scipy import sparse
+
+from numpyro_ode.modes.quadratic import generic_vector
+from numpyro_ode.sites.marginalize.coordinates import Site, centre, transform_of
+from numpyro_ode.sites.marginalize.function import Function
+from numpyro_ode.sites.marginalize.survey import Call, Survey, is_unobserved, trace_alone
+from numpyro_ode.sites.marginalize.terms import Key, Terms, flatten, own_part, read_terms
+from numpyro_ode.status import Status
+
+_BATCH = 16
+# Below this many latents, optimising the probes' code takes longer than running it.
+_SMALL = 500
+
+
+class _Point(NamedTuple):
+    """Each site lies at `weight` times its prior's centre, plus an offset of about `spread`."""
+
+    weight: float
+    spread: float
+    sign: int = 0  # Of the latents' offsets, which decides many a branch; 0 is at random.
+
+
+# A tiny offset survives covariates of any size. All these are used, where the model is finite.
+_POINTS = [_Point(1, 1e-5), _Point(1, 0.5, 1), _Point(1, 0.5, -1), _Point(0, 0.3)]
+_SPARE_POINTS = [_Point(0, 1e-5), *[_Point(1, 1), _Point(0, 1)] * 6]
+
+
+def trace_exploration(call: Call, survey: Survey, given: dict, owner: Hashable) -> Function:
+    """The terms as a function of (weight, spread, seed), the idle latents, and their offsets."""
+    layout = survey.layout
+    latents = layout.by_name
+
+    def explore(point: tuple, idle: Array, offsets: Array) -> Terms:
+        weight, spread, seed = point
+        parts = layout.split(offsets)
+
+        def shaken(name: str, x: Array) -> Array:
+            own_seed = seed * len(survey.inputs) + survey.inputs.index(name)
+            return x + spread * generic_vector(x.size, x.dtype, own_seed).reshape(x.shape)
+
+        def choose(site: Site) -> Array | None:
+            name = site["name"]
+            if name in given:
+                return given[name]
+            if site["type"] == "param" and name in survey.inputs:
+                transform = biject_to(site["kwargs"].get("constraint", constraints.real))
+                free = jax.tree.map(transform.inv, site["fn"](*site["args"], **site["kwargs"]))
+                return jax.tree.map(lambda x: transform(shaken(name, jnp.asarray(x, float))), free)
+            if not is_unobserved(site):
+                return None
+            if name in latents:
+                x = weight * centre(site, latents[name].transform(site)) + own_part(site, parts)
+                return latents[name].value(site, x)
+            return transform_of(site)(shaken(name, weight * centre(site, transform_of(site))))
+
+        return read_terms(trace_alone(call, choose), survey, offsets, idle, fisher=False)
+
+    return Function.trace(explore, *_arguments(_POINTS[0], 0, layout.size), owner=owner)
+
+
+def _arguments(point: _Point, seed: int, size: int) -> tuple:
+    rng, dtype = np.random.default_rng(seed), jnp.result_type(float)
+    signs = point.sign or rng.choice([-1, 1], size)
+    offsets = (point.spread * signs * rng.uniform(0.5, 1.5, size)).astype(dtype)
+    where = dtype.type(point.weight), dtype.type(point.spread), np.uint32(seed + 1)
+    return where, np.zeros(size, bool), offsets
+
+
+class Probes:
+    """The Hessian of the sum of some terms, and the Jacobian of every term.
+
+    An entry counts as nonzero if it is so at any of the points.
+    """
+
+    def __init__(self, exploration: Function, size: int) -> None:
+        self.size = size
+        self._exploration = exploration
+        self._linearise, self._multiply = _programs(size < _SMALL)
+        self._dtype = jnp.result_type(float)
+        self._values = np.random.default_rng(0).uniform(1, 2, size).astype(self._dtype)
+        self._idle = np.zeros(size, bool)
+        shapes = jax.eval_shape(exploration, *_arguments(_POINTS[0], 0, size)).logs
+        self.sizes: dict[Key, int] = {key: shapes[key].size for key in sorted(shapes)}
+        self._points: list[tuple] = []
+        self._linear: list[tuple] = []
+        faults = []
+        for seed, point in enumerate([*_POINTS, *_SPARE_POINTS]):
+            if self._points and seed >= len(_POINTS):
+                break
+            arguments = _arguments(point, seed, size)
+            gradient, push, terms = self._at(arguments, self.sizes)
+            if fault := self._fault(push, terms):
+                faults.append(fault)
+            else:
+                self._points.append(arguments)
+                self._linear.append((gradient, push))
+        if not self._points:
+            raise ValueError(
+                "`marginalize` can't find the Hessian's structure, since the model is not finite "
+                f"at any point that it tried. At the centre of the priors, {faults[0]}"
+            )
+
+    def of(self, keys: Collection[Key], idle: Bool[np.ndarray, " size"] | None = None) -> "Probes":
+        """The same, with the Hessian of these terms alone."""
+        other = copy.copy(self)
+        other._idle = self._idle if idle is None else idle
+        other._linear = [other._at(arguments, keys)[:2] for arguments in self._points]
+        return other
+
+    def reached(self) -> Bool[np.ndarray, " size"]:
+        """The latents on which the chosen terms depend."""
+        return np.any([np.asarray(gradient) != 0 for gradient, _ in self._linear], axis=0)
+
+    def hessian(self, labels: Int[np.ndarray, " size"]) -> sparse.csr_array:
+        return self._touches(0, labels, self._values)
+
+    def jacobian(self, labels: Int[np.ndarray, " size"]) -> sparse.csr_array:
+        return self._touches(1, labels, self._values)
+
+    def formal_jacobian(self, labels: Int[np.ndarray, " size"]) -> sparse.csr_array:
+        """As `jacobian`, but a dependence counts even if it is multiplied by zero."""
+        return self._touches(1, labels, np.full(self.size, np.nan, self._dtype))
+
+    def _at(self, arguments: tuple, keys: Collection[Key]) -> tuple:
+        point, _, offsets = arguments
+        weights = {key: self._dtype.type(key in keys) for key in self.sizes}
+        return self._linearise(self._exploration, weights, point, self._idle, offsets)
+
+    def _touches(self, which: int, labels: np.ndarray, values: np.ndarray) -> sparse.csr_array:
+        count, blocks = labels.max() + 1, []
+        for first in range(0, max(count, 1), _BATCH):
+            probes = np.where(labels == np.arange(first, first + _BATCH)[:, None], values, 0)
+            hits = [np.asarray(self._multiply(push, probes)[which]) for _, push in self._linear]
+            blocks.append(sparse.csr_array(np.any(hits, axis=0)[: count - first]))
+        return sparse.csr_array(sparse.vstack(blocks).T)
+
+    def _fault(self, push: Any, terms: Terms) -> str | None:
+        for name, statuses in terms.statuses.items():
+            if (worst := np.max(np.asarray(statuses), initial=0)) != Status.OK:
+                return f"'{name.removesuffix('_status')}' fails. {Status(worst).advice}"
+        # A product with zero is nonzero only if it is NaN.
+        spoiled = np.asarray(self._multiply(push, np.zeros((_BATCH, self.size), self._dtype))[0])
+        for (name, _), logs in terms.logs.items():
+            if not np.all(np.isfinite(np.asarray(logs))):
+                return f"site '{name}' is NaN or impossible. Check its data for missing values."
+        return "a second derivative is not finite." if spoiled.any() else None
+
+
+@cache
+def _programs(is_small: bool) -> tuple[Callable, Callable]:
+    options = {"xla_backend_optimization_level": 0} if is_small else {}
+    return jax.jit(_linearise, compiler_options=options), jax.jit(
+        _multiply, compiler_options=options
+    )
+
+
+def _linearise(
+    exploration: Function, weights: dict, point: tuple, idle: Array, offsets: Array
+) -> tuple[Array, Any, Terms]:
+    def weighted(offsets: Array) -> tuple[Array, Terms]:
+        terms = exploration(point, idle, offsets)
+        return sum(weights[key] * jnp.sum(logs) for key, logs in terms.logs.items()), terms
+
+    def slopes(offsets: Array) -> tuple[tuple[Array, Array], Terms]:
+        gradient, terms = jax.grad(weighted, has_aux=True)(offsets)
+        return (gradient, flatten(terms.logs)), terms
+
+    (gradient, _), push, terms = jax.linearize(slopes, offsets, has_aux=True)
+    return gradient, push, terms
+
+
+def _multiply(push: Any, probes: Float[Array, "batch size"]) -> tuple[Array, Array]:
+    return jax.tree.map(lambda product: product != 0, jax.vmap(push)(probes))
