@@ -32,53 +32,73 @@ def default_steps(size: int) -> int:
     return 10 * size + 100
 
 
+class _State(NamedTuple):
+    count: Array
+    x: Vector
+    residual: Vector
+    direction: Vector
+    source: Vector
+    """The preconditioner's inverse times `direction`."""
+    square: Array
+    length: Array
+    """The squared norm of `direction` in the preconditioner's metric."""
+    stiffest: Array
+    positive: Array
+
+
 def conjugate_gradients(
     matvec: Matvec,
     b: Vector,
     rtol: ArrayLike,
     max_steps: ArrayLike,
     precondition: Matvec = lambda r: r,
-    metric: Matvec = lambda v: v,
+    *,
+    prior: bool = False,
+    plain_rtol: ArrayLike | None = None,
 ) -> Iterate:
     """Iterate from zero until the preconditioned residual falls by `rtol`. Not differentiable.
 
-    The matrix must be symmetric in the inner product a^T metric(b).
+    Args:
+        prior: With the preconditioner K, solve (I + A K) x = b instead. This is the iteration for
+            K^-1 + A, rearranged so that K is never inverted.
+        plain_rtol: By how much the residual's Euclidean norm must fall as well.
     """
-
-    def dot(a: Vector, b: Vector) -> Array:
-        return jnp.sum(a * metric(b))
-
     eps = jnp.finfo(b.dtype).eps
     # Squares of a tiny or huge right-hand side would leave the floating-point range.
     size = jnp.max(jnp.abs(b), initial=0)
     size = jnp.where(size > 0, size, 1)
     b = b / size
     z = precondition(b)
-    first = dot(b, z)
+    first = jnp.sum(b * z)
     goal = jnp.asarray(rtol, b.dtype) ** 2 * first
+    plain_goal = None if plain_rtol is None else jnp.square(plain_rtol) * jnp.sum(b**2)
 
-    def unfinished(carry: tuple) -> Array:
-        count, _, _, _, square, _, _, positive = carry
-        return (count < max_steps) & (square > goal) & positive
+    def converged(state: _State) -> Array:
+        small = state.square <= goal
+        return small if plain_goal is None else small & (jnp.sum(state.residual**2) <= plain_goal)
 
-    def iterate(carry: tuple) -> tuple:
-        count, x, r, p, square, length, stiffest, _ = carry
-        product = matvec(p)
-        curvature = dot(p, product)
-        # `length` is the squared norm of p in the preconditioner's metric.
+    def iterate(state: _State) -> _State:
+        count, x, r, p, source, square, length, stiffest, _ = state
+        product = matvec(p) + source if prior else matvec(p)
+        curvature = jnp.sum(p * product)
         stiffest = jnp.maximum(stiffest, curvature / length)
         positive = curvature > eps * stiffest * length
         alpha = jnp.where(positive, square / curvature, 0)
-        r = r - alpha * product
+        x, r = x + alpha * (source if prior else p), r - alpha * product
         z = precondition(r)
-        new_square = dot(r, z)
+        new_square = jnp.sum(r * z)
         beta = new_square / square
+        source = r + beta * source if prior else source
         length = new_square + beta**2 * length
-        return count + 1, x + alpha * p, r, z + beta * p, new_square, length, stiffest, positive
+        return _State(count + 1, x, r, z + beta * p, source, new_square, length, stiffest, positive)
 
-    start = (0, jnp.zeros_like(b), b, z, first, first, jnp.zeros_like(first), True)
-    _, x, r, _, square, _, _, positive = lax.while_loop(unfinished, iterate, start)
-    return Iterate(size * x, size * r, (square <= goal) & jnp.isfinite(first), positive)
+    end = lax.while_loop(
+        lambda state: (state.count < max_steps) & state.positive & ~converged(state),
+        iterate,
+        _State(jnp.array(0), 0 * b, b, z, b, first, first, jnp.zeros_like(first), jnp.array(True)),
+    )
+    solved = converged(end) & jnp.isfinite(first)
+    return Iterate(size * end.x, size * end.residual, solved, end.positive)
 
 
 def solve(

@@ -16,11 +16,10 @@ from numpyro_ode.modes.derivatives import frozen, partial_jvp
 from numpyro_ode.modes.estimate import Estimate, log_quadratures, map_vectors, signs
 from numpyro_ode.modes.matrix_free import column_scales
 from numpyro_ode.modes.quadratic import is_definite
+from numpyro_ode.modes.solver import refuse_too_large
 
 type MatrixLike = ArrayLike | lx.AbstractLinearOperator
 """A lineax operator, a matrix, a vector for a diagonal, or a scalar for a multiple of I."""
-
-LARGEST_DENSE = 5000
 
 
 def as_operator(matrix: MatrixLike, like: Vector, name: str) -> lx.AbstractLinearOperator:
@@ -105,13 +104,6 @@ class Definite(eqx.Module):
         # The spread of the probes doesn't show the quadrature's own error, which they share.
         stderr = jnp.hypot(stderr, jnp.mean(shallow - deep))
         return Estimate(_as_logdet(value, self, probes), stderr)
-
-
-def refuse_too_large(size: int, remedy: str) -> None:
-    if size > LARGEST_DENSE:
-        raise ValueError(
-            f"This needs a dense matrix of {size} rows, and the limit is {LARGEST_DENSE}. {remedy}"
-        )
 
 
 @eqx.filter_jit

@@ -110,11 +110,11 @@ class Assimilation(eqx.Module):
     def state(self, weights: Vector) -> PyTree[Array]:
         return self._shifted(self.background_cov.mv(weights))
 
-    def analysis(self, solver: "DualGaussNewton | None" = None, **keywords: Any) -> Mode:
-        """The most probable state, searched for from the background. Keywords go to `minimise`."""
+    def mode(self, solver: "DualGaussNewton | None" = None, **keywords: Any) -> Mode:
+        """The most probable state, with its weights as `aux`. Keywords go to `minimise`."""
         start = jnp.zeros_like(ravel_pytree(self.background)[0])
         mode = minimise(self.objective, start, self, solver=solver or DualGaussNewton(), **keywords)
-        return Mode(self.state(mode.value), mode.status, mode.steps, None)
+        return Mode(self.state(mode.value), mode.status, mode.steps, mode.value)
 
     def departures(self, offset: Vector) -> Float[Array, " observations"]:
         """The prediction from the background plus `offset`, less the observations."""
@@ -162,14 +162,11 @@ class _Linearised(Quadratic):
         return self._step(True)
 
     def direction(self, context: Context, memory: None) -> tuple[Direction, None]:
-        zero = jnp.zeros_like(self.value)
-        step, behind = self._step(context.accepted), self.curvature(context.step)
-        return Direction(step, zero, zero == 0, zero, zero > 0, behind), None
+        return Direction.undamped(self._step(context.accepted), self.curvature(context.step)), None
 
     def is_minimum(self, wanted: Flags, unit: PerGroup, memory: None) -> Flags:
-        hvp, metric = self.model.misfit_hessian(self.weights), self.model.background_cov.mv
-        ones = jnp.ones_like(self.weights)
-        return looks_positive(lambda v: v + hvp(metric(v)), ones, wanted[0], metric)[None]
+        hvp, prior = self.model.misfit_hessian(self.weights), self.model.background_cov.mv
+        return looks_positive(hvp, jnp.ones_like(self.weights), wanted[0], prior)[None]
 
 
 class _Balance(Stationarity):
@@ -180,30 +177,37 @@ class _Balance(Stationarity):
         return x + jax.grad(lambda v: model.misfit(v))(model.background_cov.mv(x))
 
     def solve(self, x: Vector, b: Vector) -> Vector:
-        return self._solve(self.problem.args.misfit_hessian(x), b)
+        hvp, covariance = self.problem.args.misfit_hessian(x), self.problem.args.background_cov.mv
+
+        # In the null space of B the matrix is the identity: the first residual supplies that part.
+        def refine(carry: tuple, rtol: Array) -> tuple[tuple, None]:
+            v, residual = carry
+            v = v + residual
+            v = v + self._iterate(hvp, b - v - hvp(covariance(v)), rtol)
+            return (v, b - v - hvp(covariance(v))), None
+
+        return lax.scan(refine, (jnp.zeros_like(b), jnp.zeros_like(b)), _tolerances(b))[0][0]
 
     def transpose_solve(self, x: Vector, b: Vector) -> Vector:
-        hvp = self.problem.args.misfit_hessian(x)
-        return b - self.problem.args.background_cov.mv(self._solve(hvp, hvp(b)))
+        hvp, covariance = self.problem.args.misfit_hessian(x), self.problem.args.background_cov.mv
 
-    def _solve(self, hvp: Matvec, b: Vector) -> Vector:
-        """(I + W B)^-1 b. That matrix is positive definite in the inner product of B."""
-        metric = self.problem.args.background_cov.mv
-        tight = cg.default_rtol(b.dtype)
+        # The subtraction cancels heavily under precise observations. A second pass mends that.
+        def refine(u: Vector, rtol: Array) -> tuple[Vector, None]:
+            residual = b - u - covariance(hvp(u))
+            return u + residual - covariance(self._iterate(hvp, hvp(residual), rtol)), None
 
-        # That product doesn't see the null space of B, where the matrix acts as the identity.
-        def refine(carry: tuple, rtol: Array) -> tuple[tuple, None]:
-            v, residual, is_first = carry
-            taken = jnp.where(is_first, 0, residual)
-            rest = jnp.where(is_first, residual, -hvp(metric(taken)))
-            solved = cg.conjugate_gradients(
-                lambda v: v + hvp(metric(v)), rest, rtol, cg.default_steps(b.size), metric=metric
-            )
-            v = v + taken + jnp.where(solved.converged, solved.x, jnp.nan)
-            return (v, solved.residual, False), None
+        return lax.scan(refine, jnp.zeros_like(b), _tolerances(b))[0]
 
-        tolerances = jnp.array([tight, tight**0.5], b.dtype)
-        return lax.scan(refine, (jnp.zeros_like(b), b, True), tolerances)[0][0]
+    def _iterate(self, hvp: Matvec, b: Vector, rtol: Array) -> Vector:
+        """(I + W B)^-1 b, apart from its component in the null space of B."""
+        covariance, steps = self.problem.args.background_cov.mv, cg.default_steps(b.size)
+        solved = cg.conjugate_gradients(hvp, b, rtol, steps, covariance, prior=True)
+        return jnp.where(solved.converged, solved.x, jnp.nan)
+
+
+def _tolerances(like: Vector) -> Array:
+    tight = cg.default_rtol(like.dtype)
+    return jnp.array([tight, tight**0.5], like.dtype)
 
 
 class DualGaussNewton(AbstractNewton, optx.AbstractMinimiser):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """Gauss-Newton and Levenberg-Marquardt, with each step found by conjugate gradients."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 from numpyro_ode.modes import cg
 from numpyro_ode.modes.branch import if_any
 from numpyro_ode.modes.cg import Matvec
+from numpyro_ode.modes.forcing import Forecast
 from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive
 from numpyro_ode.modes.quadratic import (
     RESTING,
@@ -30,12 +31,6 @@ _EXACT = -1.0
 _SLOW = 0.02
 _MISJUDGED = 0.25
 _FEW = 8
-
-
-class _LastSolve(NamedTuple):
-    gradient: Vector
-    predicted: Vector
-    """The gradient that the linear model expects after the whole step."""
 
 
 class GaussNewtonCG(AbstractNewton, optx.AbstractLeastSquaresSolver):  # type: ignore[misc]
@@ -60,8 +55,8 @@ class GaussNewtonCG(AbstractNewton, optx.AbstractLeastSquaresSolver):  # type: i
     max_cg_steps: int = 1000
     forcing: float = 0.1
 
-    def blank_memory(self, problem: Problem, x: Vector) -> _LastSolve:
-        return _LastSolve(jnp.zeros_like(x), jnp.zeros_like(x))
+    def blank_memory(self, problem: Problem, x: Vector) -> Forecast:
+        return Forecast.blank(x)
 
     def at_mode(self, problem: Problem, x: Vector, memory: Any) -> None:
         return None
@@ -117,9 +112,10 @@ class _Linearised(Quadratic):
 
         return cg.solve(matvec, -self.gradient, precondition=self._precondition)
 
-    def direction(self, context: Context, memory: _LastSolve) -> tuple[Direction, _LastSolve]:
-        disagreement = self._norm(self.gradient - memory.predicted) / self._norm(memory.gradient)
-        forcing = self._forcing(context, memory, disagreement)[0]
+    def direction(self, context: Context, memory: Forecast) -> tuple[Direction, Forecast]:
+        # So few unknowns are solved in full for about the price of one more linearisation.
+        loosest = self.solver.forcing if self.gradient.size > _FEW else 0.0
+        forcing, disagreement = memory.forcing(context, self.gradient, self._norm, loosest)
 
         def solve(matvec: Matvec, wanted: Flags) -> cg.Iterate:
             steps = jnp.where(wanted[0], self.solver.max_cg_steps, 0)
@@ -150,8 +146,8 @@ class _Linearised(Quadratic):
             flat=jnp.array([False]),
             behind=jnp.where(was_exact, behind, self.curvature(context.step)),
         )
-        new = _LastSolve(self.gradient, -solved.residual - damping * self.scales * solved.x)
-        return direction, jax.tree.map(lambda a, b: jnp.where(context.accepted, a, b), new, memory)
+        expected = -solved.residual - damping * self.scales * solved.x
+        return direction, memory.renewed(context, self.gradient, expected)
 
     def _shift(self, context: Context) -> PerGroup:
         damping, last = self.solver.damping, jnp.maximum(context.shift, 0)
@@ -161,16 +157,6 @@ class _Linearised(Quadratic):
         # Only an undamped step can show that the search has converged.
         shift = jnp.where((shift < least) | (context.promise <= RESTING * context.unit), 0, shift)
         return jnp.where(context.promise == 0, damping, shift).astype(last.dtype)
-
-    def _forcing(self, context: Context, last: _LastSolve, disagreement: Array) -> PerGroup:
-        """Solve as well as the last linear model predicted, and no better than the goal needs."""
-        shrinkage = self._norm(self.gradient) / self._norm(last.gradient)
-        decrement = jnp.sqrt(jnp.abs(context.promise)) * shrinkage
-        forcing = jnp.maximum(disagreement, 0.1 * context.target / decrement)
-        # So few unknowns are solved in full for about the price of one more linearisation.
-        loosest = self.solver.forcing if self.gradient.size > _FEW else 0.0
-        forcing = jnp.where(forcing < loosest, forcing, loosest)
-        return jnp.maximum(forcing, cg.default_rtol(forcing.dtype))
 
     def is_minimum(self, wanted: Flags, unit: PerGroup, memory: Any) -> Flags:
         # J^T J is blind to saddles, so the check takes the exact Hessian.

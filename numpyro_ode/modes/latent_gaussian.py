@@ -13,11 +13,16 @@ import jax
 import jax.numpy as jnp
 import optimistix as optx
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from numpyro_ode.modes.branch import if_any
 from numpyro_ode.modes.derivatives import frozen
+from numpyro_ode.modes.forcing import Forecast
+from numpyro_ode.modes.latent_system import LARGEST_DIRECT, Factor, Matrix, iterate, roots, solve
+from numpyro_ode.modes.minimiser import Mode, minimise
 from numpyro_ode.modes.quadratic import (
+    Context,
+    Direction,
     Factorised,
     Flags,
     Groups,
@@ -27,8 +32,6 @@ from numpyro_ode.modes.quadratic import (
     generic_vector,
 )
 from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity, vouched
-
-type Matrix = Float[Array, "size size"]
 
 
 class LatentGaussian(eqx.Module):
@@ -73,6 +76,12 @@ class LatentGaussian(eqx.Module):
         offset = model.covariance @ weights
         return weights @ offset / 2 + model.misfit(model.mean + offset)
 
+    def mode(self, solver: "LatentGaussianNewton | None" = None, **keywords: Any) -> Mode:
+        """The most probable latents, with their weights as `aux`. Keywords go to `minimise`."""
+        start, solver = jnp.zeros_like(self.mean), solver or LatentGaussianNewton()
+        mode = minimise(self.objective, start, self, solver=solver, **keywords)
+        return Mode(self.latents(mode.value), mode.status, mode.steps, mode.value)
+
     def latents(self, weights: Vector) -> Vector:
         return self.mean + self.covariance @ weights
 
@@ -99,54 +108,12 @@ def _derivatives(model: LatentGaussian, latents: Vector) -> tuple[Vector, Vector
     return jax.jvp(jax.grad(model.misfit), (latents,), (jnp.ones_like(latents),))
 
 
-class _Factor(NamedTuple):
-    """Of c I + W K, by two Cholesky factorisations: one for each sign in W."""
-
-    c: Array
-    curvatures: Vector
-    convex: Matrix
-    concave: Matrix
-
-    @classmethod
-    def of(cls, covariance: Matrix, curvatures: Vector, c: Array) -> "_Factor":
-        up, down = _roots(curvatures)
-        identity = jnp.eye(curvatures.size, dtype=curvatures.dtype)
-        convex = _cholesky(c * identity + up[:, None] * covariance * up)
-
-        def concave() -> Matrix:
-            cross = lax.linalg.triangular_solve(
-                convex, up[:, None] * covariance * down, left_side=True, lower=True
-            )
-            return _cholesky(identity + (cross.T @ cross - down[:, None] * covariance * down) / c)
-
-        return cls(c, curvatures, convex, if_any(curvatures < 0, concave, lambda: identity))
-
-    def solve(self, covariance: Matrix, b: Vector) -> Vector:
-        up, down = _roots(self.curvatures)
-
-        def convex(b: Vector) -> Vector:
-            return (b - up * _cholesky_solve(self.convex, up * (covariance @ b))) / self.c
-
-        def corrected() -> Vector:
-            return x + convex(down * _cholesky_solve(self.concave, down * (covariance @ x)))
-
-        x = convex(b)
-        return if_any(self.curvatures < 0, corrected, lambda: x)
-
-    def transpose_solve(self, covariance: Matrix, b: Vector) -> Vector:
-        return (b - covariance @ self.solve(covariance, self.curvatures * b)) / self.c
-
-
-def _roots(curvatures: Vector) -> tuple[Vector, Vector]:
-    return jnp.sqrt(jnp.maximum(curvatures, 0)), jnp.sqrt(jnp.maximum(-curvatures, 0))
-
-
-def _cholesky(matrix: Matrix) -> Matrix:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _cholesky_solve(root: Matrix, b: Vector) -> Vector:
-    return jax.scipy.linalg.cho_solve((root, True), b)
+class _Memory(NamedTuple):
+    forecast: Forecast
+    direct: Flags
+    """Whether conjugate gradients have proved too slow."""
+    definite: Flags
+    """Whether the last curvature was positive definite by more than rounding error."""
 
 
 class _Local(Factorised):
@@ -168,22 +135,22 @@ class _Local(Factorised):
         latents = self.covariance @ v
         return jnp.sum(latents * (v + self.curvatures * latents), keepdims=True)
 
-    def factor(self, shift: PerGroup, unit: PerGroup) -> _Factor:
-        return _Factor.of(*frozen((self.covariance, self.curvatures, 1 + shift[0])))
+    def factor(self, shift: PerGroup, unit: PerGroup) -> Factor:
+        return Factor.of(*frozen((self.covariance, self.curvatures, 1 + shift[0])))
 
-    def is_positive(self, factor: _Factor) -> Flags:
+    def is_positive(self, factor: Factor) -> Flags:
         return jnp.isfinite(jnp.trace(factor.convex) + jnp.trace(factor.concave))[None]
 
-    def descend(self, factor: _Factor) -> Vector:
+    def descend(self, factor: Factor) -> Vector:
         fixed = frozen(self.covariance)
         return lax.custom_linear_solve(
             lambda v: factor.c * v + self.curvatures * (self.covariance @ v),
             -self.residual,
             lambda _, b: factor.solve(fixed, b),
-            lambda _, b: factor.transpose_solve(fixed, b),
+            lambda _, b: (b - fixed @ factor.solve(fixed, factor.curvatures * b)) / factor.c,
         )
 
-    def amplify(self, factor: _Factor, unit: PerGroup, v: Vector) -> Vector:
+    def amplify(self, factor: Factor, unit: PerGroup, v: Vector) -> Vector:
         return factor.solve(self.covariance, v)
 
     def square_norm(self, unit: PerGroup, v: Vector) -> PerGroup:
@@ -191,25 +158,54 @@ class _Local(Factorised):
 
     def probe(self, unit: PerGroup) -> Vector:
         # The curvature can be negative only through these sites.
-        return generic_vector(self.gradient.size, unit.dtype) * _roots(self.curvatures)[1]
+        return generic_vector(self.gradient.size, unit.dtype) * roots(self.curvatures)[1]
 
-    def is_minimum(self, wanted: Flags, unit: PerGroup, memory: _Factor) -> Flags:
-        return (jnp.min(jnp.diagonal(memory.concave)) ** 2 > 64 * jnp.finfo(unit.dtype).eps)[None]
+    def direction(self, context: Context, memory: _Memory) -> tuple[Direction, _Memory]:
+        def direct(wanted: Flags) -> tuple[Direction, Flags]:
+            square = jnp.zeros_like(self.covariance)
+            blank = Factor(jnp.ones((), square.dtype), self.curvatures, square, square)
+            direction, factor = Factorised.direction(self, context._replace(accepted=wanted), blank)
+            pivots = jnp.diagonal(factor.concave) ** 2
+            return direction, jnp.all(pivots > 64 * jnp.finfo(square.dtype).eps, keepdims=True)
+
+        if self.residual.size <= LARGEST_DIRECT:
+            direction, definite = direct(context.accepted)
+            return direction, memory._replace(definite=definite)
+
+        forcing, _ = memory.forecast.forcing(context, self.residual, jnp.linalg.norm, 0.1)
+        tried = context.accepted & ~memory.direct
+        solved = iterate(self.covariance, self.curvatures, -self.residual, forcing, tried[0])
+        quick = (Direction.undamped(solved.x, self.curvature(context.step)), jnp.array([True]))
+        left = context.accepted & ~solved.converged
+        direction, definite = if_any(
+            left,
+            lambda: jax.tree.map(lambda a, b: jnp.where(left, a, b), direct(left), quick),
+            lambda: quick,
+        )
+        forecast = memory.forecast.renewed(context, self.residual, -solved.residual)
+        too_slow = left & jnp.all(self.curvatures >= 0)
+        return direction, _Memory(forecast, memory.direct | too_slow, definite)
+
+    def is_minimum(self, wanted: Flags, unit: PerGroup, memory: _Memory) -> Flags:
+        return memory.definite
 
 
 class _Balance(Stationarity):
     problem: Problem
-    factor: _Factor
 
     def equation(self, x: Vector) -> Vector:
         model = self.problem.args
         return x + jax.grad(model.misfit)(model.latents(x))
 
     def solve(self, x: Vector, b: Vector) -> Vector:
-        return self.factor.solve(self.problem.args.covariance, b)
+        return solve(*self._system(x), b)
 
     def transpose_solve(self, x: Vector, b: Vector) -> Vector:
-        return self.factor.transpose_solve(self.problem.args.covariance, b)
+        return solve(*self._system(x), b, transpose=True)
+
+    def _system(self, x: Vector) -> tuple[Matrix, Vector]:
+        model = self.problem.args
+        return model.covariance, _derivatives(model, model.latents(x))[1]
 
 
 class LatentGaussianNewton(AbstractNewton, optx.AbstractMinimiser):  # type: ignore[misc]
@@ -221,14 +217,13 @@ class LatentGaussianNewton(AbstractNewton, optx.AbstractMinimiser):  # type: ign
     rtol: float = 1e-8
     atol: float = 0.0
 
-    def blank_memory(self, problem: Problem, x: Vector) -> _Factor:
+    def blank_memory(self, problem: Problem, x: Vector) -> _Memory:
         if not isinstance(problem.args, LatentGaussian):
             raise TypeError("`LatentGaussianNewton` needs a `LatentGaussian` as `args`.")
-        square = jnp.zeros((x.size, x.size), x.dtype)
-        return _Factor(jnp.ones((), x.dtype), jnp.zeros_like(x), square, square)
+        return _Memory(Forecast.blank(x), jnp.array([False]), jnp.array([False]))
 
     def at_mode(self, problem: Problem, x: Vector, memory: Any) -> Stationarity:
-        return _Balance(problem, memory)
+        return _Balance(problem)
 
     def model(self, problem: Problem, x: Vector, options: dict) -> tuple[Quadratic, PyTree]:
         model = problem.args

@@ -61,11 +61,15 @@ def column_scales(vjp: Matvec, residuals: Residuals, x: Vector) -> Vector:
 
 
 def looks_positive(
-    hvp: Matvec, scales: Vector, wanted: ArrayLike = True, metric: Matvec = lambda v: v
+    hvp: Matvec, scales: Vector, wanted: ArrayLike = True, prior: Matvec | None = None
 ) -> Bool[Array, ""]:
-    """Whether a short Krylov search finds no direction of zero or negative curvature."""
+    """Whether a short Krylov search finds no direction of zero or negative curvature.
+
+    With a `prior` covariance, its inverse is added to the curvature.
+    """
     probe = generic_vector(scales.size, scales.dtype) * jnp.sqrt(scales)
     # One bad direction holds a share of about 1 / sqrt(size) of the probe.
     rtol = 0.01 / scales.size**0.5
     steps = jnp.where(wanted, min(2 * scales.size, _MOST_CHECK_STEPS), 0)
-    return cg.conjugate_gradients(hvp, probe, rtol, steps, lambda r: r / scales, metric).positive
+    precondition = prior or (lambda r: r / scales)
+    return cg.conjugate_gradients(hvp, probe, rtol, steps, precondition, prior=bool(prior)).positive

@@ -16,10 +16,10 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from numpyro_ode.linalg import Symmetric, from_diagonal, from_matrix
 from numpyro_ode.modes.cg import Vector
-from numpyro_ode.modes.definite import refuse_too_large
 from numpyro_ode.modes.derivatives import frozen, implicit_root
 from numpyro_ode.modes.gaussian import Laplace
 from numpyro_ode.modes.grouped import newton
+from numpyro_ode.modes.solver import refuse_too_large
 
 _GRID = 2049
 _PEAKS = 4

@@ -62,6 +62,11 @@ class Direction(NamedTuple):
     behind: PerGroup
     """The curvature here along the last step."""
 
+    @classmethod
+    def undamped(cls, step: Vector, behind: PerGroup) -> "Direction":
+        zero = jnp.zeros_like(behind)
+        return cls(step, zero, zero == 0, zero, zero > 0, behind)
+
 
 class Context(NamedTuple):
     """What the search knows that may help to choose a direction."""

@@ -18,6 +18,7 @@ from numpyro_ode.modes.quadratic import Groups, Quadratic, Structured, Vector
 from numpyro_ode.modes.search import Search
 from numpyro_ode.status import Status
 
+_LARGEST_DENSE = 10_000
 _RESULTS = {
     Status.NOT_FINITE: optx.RESULTS.nonfinite,
     Status.NOT_A_MINIMUM: optx.RESULTS.singular,
@@ -191,9 +192,17 @@ class Newton(AbstractNewton, optx.AbstractMinimiser):  # type: ignore[misc]
         return Structured(value.astype(x.dtype)[None], slope, Groups(), hessian), aux
 
 
+def refuse_too_large(size: int, remedy: str) -> None:
+    if size > _LARGEST_DENSE:
+        raise ValueError(
+            f"This needs a dense matrix of {size} rows, and the limit is {_LARGEST_DENSE}. {remedy}"
+        )
+
+
 def checked_structure(structure: Structure | None, size: int) -> Structure:
     """`structure`, or a dense one, for a problem with `size` unknowns."""
     if structure is None:
+        refuse_too_large(size, "Give a `structure`, or use a matrix-free method.")
         return Dense(size)
     if structure.size != size:
         raise ValueError(f"`structure` has {structure.size} rows, but there are {size} unknowns.")

@@ -46,13 +46,13 @@ def test_outer_loop_matches_scipy_where_whole_steps_overshoot(linear):
         xtol=1e-15,
         gtol=1e-15,
     )
-    found = modes.Assimilation(observe, y, jnp.zeros(12), linear.prior_cov, noise**2).analysis()
+    found = modes.Assimilation(observe, y, jnp.zeros(12), linear.prior_cov, noise**2).mode()
     np.testing.assert_allclose(found.value, root @ expected.x, atol=1e-6)
 
 
 def test_derivatives_take_the_exact_hessian_and_a_saddle_fails():
     def mode(y, background):
-        found = modes.Assimilation(lambda z, _: z**2, y, background, 1.0, 1.0).analysis()
+        found = modes.Assimilation(lambda z, _: z**2, y, background, 1.0, 1.0).mode()
         return found.value, found.status
 
     run = jax.jit(jax.value_and_grad(mode, has_aux=True))
@@ -72,7 +72,7 @@ def test_second_derivative_in_a_singular_background_covariance():
 
     def found(angle):
         problem = modes.Assimilation(lambda x, _: x, y, jnp.zeros(2), covariance(angle), 0.5)
-        return problem.analysis().value[0]
+        return problem.mode().value[0]
 
     def closed_form(angle):
         return (covariance(angle) @ y)[0] / 1.5
