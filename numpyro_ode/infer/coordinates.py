@@ -107,7 +107,8 @@ class Coordinates:
         """The coordinates in which these draws' effects have mean zero and variance one.
 
         The `positions` are the density's own, and the `gradients` are in these coordinates. Both
-        lead with an axis of chains, and variances are taken within chains.
+        lead with an axis of chains, and variances are taken within chains, less what the other
+        unknowns explain linearly, which the metric takes care of.
         """
         priors = np.array([[self._prior(position) for position in chain] for chain in positions])
         prior = location, scale, gain = Prior(*np.moveaxis(priors, 2, 0))
@@ -115,8 +116,16 @@ class Coordinates:
         seen = gain * effects
         centre = seen.mean(axis=(0, 1))
 
+        def deviations(values: np.ndarray) -> np.ndarray:
+            return np.concatenate(values - values.mean(axis=1, keepdims=True))
+
+        others = deviations(np.delete(positions, self.rows, axis=-1))
+        basis = np.linalg.qr(others[:, : len(others) // 8])[0]
+
         def spread(values: np.ndarray) -> np.ndarray:
-            return np.sqrt(values.var(axis=1).mean(axis=0))
+            values = deviations(values)
+            unexplained = values - basis @ (basis.T @ values)
+            return np.sqrt(np.sum(unexplained**2, axis=0) / (len(values) - basis.shape[1]))
 
         def fit(precision: np.ndarray) -> tuple[Pseudo, np.ndarray]:
             mean, sd = Pseudo(precision, precision * centre).posterior(prior)
