@@ -210,7 +210,7 @@ class Cholesky(eqx.Module):
 
     def unwhiten(self, noise: Vector) -> Vector:
         """L^-T noise, which takes a standard normal vector to one with precision A."""
-        return self._apply(self.matrix.structure.backward, noise)
+        return self._apply(self.matrix.structure.backward, jnp.asarray(noise))
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Float[Array, "*shape size"]:
         """Draws from the Gaussian with mean zero and precision A."""

@@ -6,7 +6,7 @@ from scipy import sparse
 
 from numpyro_ode import linalg
 from numpyro_ode.linalg import memory
-from numpyro_ode.linalg.detection import find_labels, find_pattern
+from numpyro_ode.linalg.detection import find_labels, find_pattern, find_short_rows
 from numpyro_ode.linalg.ordering import elimination_tree
 from numpyro_ode.linalg.sparse import symmetric_pattern
 
@@ -57,3 +57,11 @@ def test_a_factor_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "MOST_ENTRIES", 1000)
     with pytest.raises(MemoryError, match="sparse Cholesky factor needs at least"):
         linalg.Sparse(np.random.default_rng(0).random((200, 200)) < 0.05)
+
+
+@given(st.integers(1, 300), st.floats(0, 8))
+def test_the_short_rows_of_a_rectangular_pattern_are_found_exactly(size, per_row):
+    pattern = np.random.default_rng(size).random((50, size)) < per_row / size
+    found, is_short = find_short_rows(Probed(pattern), size, 4)
+    np.testing.assert_array_equal(is_short, pattern.sum(axis=1) <= 4)
+    np.testing.assert_array_equal(found.toarray(), pattern & is_short[:, None])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
-from scipy.linalg import block_diag
+from scipy.linalg import block_diag, null_space
 
 from numpyro_ode import linalg
 
@@ -164,3 +164,28 @@ def test_lineax_solves_with_an_operator():
     matrix = random_matrix(band(6, 1))
     solve = jax.jit(lambda a: lx.linear_solve(assemble(linalg.Banded(6, 1), a), np.ones(6)).value)
     np.testing.assert_allclose(solve(matrix), np.linalg.solve(matrix, np.ones(6)))
+
+
+def test_constraints_restrict_a_singular_matrix_to_their_subspace():
+    # Two chains, each with a Laplacian that is singular along its own constant vector.
+    chain = np.diff(np.eye(6), axis=0).T @ np.diff(np.eye(6), axis=0)
+    matrix, normals = block_diag(chain, 3 * chain), block_diag(np.ones(6), np.arange(6.0) + 1)
+    structure, basis = linalg.Constrained(linalg.Banded(12, 1), normals), null_space(normals)
+    b = np.sin(np.arange(12.0))
+
+    @jax.jit
+    def results(matrix):
+        factor = assemble(structure, matrix).factor()
+        root = jax.vmap(factor.unwhiten)(jnp.eye(12))
+        return (
+            factor.logdet(),
+            factor.solve(b),
+            factor.selected_inverse().as_matrix(),
+            root.T @ root,
+        )
+
+    inverse = basis @ np.linalg.inv(basis.T @ matrix @ basis) @ basis.T
+    logdet = np.linalg.slogdet(basis.T @ matrix @ basis)[1]
+    expected = logdet, inverse @ b, inverse * band(12, 1), inverse
+    for got, want in zip(results(matrix), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-9)

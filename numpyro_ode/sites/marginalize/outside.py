@@ -61,7 +61,7 @@ class _Screen(Messenger):
         elif name in self._wanted:
             self.sites[name] = msg
             if len(self.sites) == len(self._wanted) and not self._names:
-                raise _Finished
+                raise _Finished(self)
 
 
 def show(call: Call, survey: Survey, starts: dict[str, Any]) -> Outside:
@@ -87,8 +87,9 @@ def show(call: Call, survey: Survey, starts: dict[str, Any]) -> Outside:
     try:
         with screen:
             handlers.substitute(call, substitute_fn=choose)()
-    except _Finished:
-        pass
+    except _Finished as finished:
+        if finished.args[0] is not screen:  # It is that of a marginal model around this one.
+            raise
     sites = screen.sites
     inputs = {name: sites[name]["value"] for name in survey.inputs}
     given = {name: value for name, value in inputs.items() if _is_data(sites[name])}

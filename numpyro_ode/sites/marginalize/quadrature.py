@@ -1,6 +1,7 @@
 """Adaptive Gauss-Hermite quadrature over small independent groups of latents."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
@@ -44,9 +45,8 @@ def log_correction(
     grid = np.indices((nodes,) * (ranks.max() + 1)).reshape(ranks.max() + 1, -1).T
     log_weights = np.log(weights / weights.sum())[grid].sum(axis=1).astype(mode.dtype)
     points = abscissas[grid].astype(mode.dtype)
-    roots = jax.vmap(cholesky.unwhiten)(
-        (ranks == np.arange(grid.shape[1])[:, None]).astype(mode.dtype)
-    )
+    axes = jnp.asarray(ranks == np.arange(grid.shape[1])[:, None], mode.dtype)
+    roots = jax.vmap(cholesky.unwhiten)(axes)
 
     @jax.checkpoint
     def log_ratio(point: Array) -> Array:

@@ -65,6 +65,7 @@ def survey(call: Call, sites: Sequence[str]) -> Survey:
     """Trace the model with every latent at one traced offset, and see what that reaches."""
     trace: dict[str, Site] = {}
     subspaces: dict[str, Subspace | None] = {}
+    latents: list[Latent] = []
     watch = _Watch()
 
     def run(offset: Array) -> dict:
@@ -91,6 +92,7 @@ def survey(call: Call, sites: Sequence[str]) -> Survey:
 
         trace.update(trace_alone(watched, choose))
         _check_names(trace, sites, set(subspaces))
+        latents.extend(_latent(trace[name], subspaces[name]) for name in sites)
         return {
             name: (site["value"], site["fn"].log_prob(site["value"]) if name in subspaces else 0)
             for name, site in trace.items()
@@ -113,7 +115,7 @@ def survey(call: Call, sites: Sequence[str]) -> Survey:
     params = [name for name, site in trace.items() if site["type"] in ("param", "mutable")]
     derived = {name: _any(depends[name][0]) for name in depends if name not in kept}
     return Survey(
-        layout=Layout(tuple(_latent(trace[name], subspaces[name]) for name in sites)),
+        layout=Layout(tuple(latents)),
         observed=tuple(observed.items()),
         inputs=(*kept, *params),
         children=tuple(name for name in kept if depends[name][1]),

@@ -1,0 +1,107 @@
+"""Against TMB, lme4 and Stan, on published data."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+
+import numpyro_ode as npo
+
+
+def flat(name, size):
+    return numpyro.sample(name, dist.ImproperUniform(dist.constraints.real, (), (size,)))
+
+
+def cbpp(table):
+    theta = flat("theta", 5)
+    with numpyro.plate("herds", 15):
+        u = numpyro.sample("u", dist.Normal(0, jnp.exp(theta[4])))
+    logits = theta[0] + jnp.append(0.0, theta[1:4])[table["period"] - 1] + u[table["herd"] - 1]
+    numpyro.sample("y", dist.Binomial(table["size"], logits=logits), obs=table["incidence"])
+
+
+def stochastic_volatility(table):
+    theta, y = flat("theta", 3), table["pdx"] - table["pdx"].mean()
+    phi, sigma = jnp.tanh(theta[1]), jnp.exp(theta[2])
+    u = flat("u", len(y))
+    numpyro.factor("first", dist.Normal(0, sigma / jnp.sqrt(1 - phi**2)).log_prob(u[0]))
+    numpyro.factor("steps", dist.Normal(phi * u[:-1], sigma).log_prob(u[1:]))
+    numpyro.sample("y", dist.Normal(0, jnp.exp((theta[0] + u) / 2)), obs=y)
+
+
+def theophylline(table):
+    def rhs(t, y, rates):
+        ka, clearance, volume = rates
+        return jnp.stack([-ka * y[0], (ka * y[0] - clearance * y[1]) / volume])
+
+    theta = flat("theta", 7)
+    with numpyro.plate("subjects", 12):
+        u = numpyro.sample("u", dist.Normal(0, jnp.exp(theta[3:6])).to_event(1))
+    y0 = jnp.outer(table["Dose"][::11], jnp.array([1.0, 0.0]))
+    rates, subject = jnp.exp(theta[:3] + u), table["Subject"] - 1
+    states = npo.odeint("states", rhs, y0, table["Time"], rates, subject=subject, rtol=1e-9)
+    numpyro.sample("y", dist.Normal(states[:, 1], jnp.exp(theta[6])), obs=table["conc"])
+
+
+MODELS = [cbpp, stochastic_volatility, theophylline]
+
+
+def load(reference, model):
+    folder = reference / model.__name__
+    table = pd.read_csv(folder / "data.csv").select_dtypes("number")
+    answers = json.loads((folder / "reference.json").read_text())
+    return {name: table[name].to_numpy() for name in table}, answers
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_values_gradients_and_modes_match_tmb(reference, model):
+    table, answers = load(reference, model)
+    marginal = npo.marginalize(model, "u").prepared(table)
+
+    @jax.jit
+    def evaluate(theta):
+        def results(theta):
+            conditional = marginal.conditional({"theta": theta}, table)
+            spread = jnp.sqrt(conditional.cholesky.variances())
+            parts = (conditional.split(x)["u"].T.ravel() for x in (conditional.mode, spread))
+            return conditional.log_marginal, (*parts, conditional.log_marginals)
+
+        return jax.value_and_grad(results, has_aux=True)(theta)
+
+    for point in [*answers["fixed_points"], answers["mle"]]:
+        (value, (mode, spread, groups)), gradient = evaluate(np.array(point["theta"], float))
+        np.testing.assert_allclose(value, point["laplace_loglik"], rtol=1e-8)
+        np.testing.assert_allclose(gradient, point["gradient"], rtol=1e-6, atol=1e-6)
+        np.testing.assert_allclose(mode, point["mode"], atol=1e-6)
+    np.testing.assert_allclose(spread, point["mode_sd"], rtol=1e-6)
+    if groups is not None:
+        # Theophylline's rows at time zero depend on no latent, and still go with their subject.
+        np.testing.assert_allclose(groups.sum(), value)
+
+
+@pytest.mark.parametrize(
+    "model", [cbpp, *(pytest.param(model, marks=pytest.mark.slow) for model in MODELS[1:])]
+)
+def test_estimates_and_standard_errors_match_tmb(reference, model):
+    table, answers = load(reference, model)
+    result = npo.laplace(npo.marginalize(model, "u"), {"table": table}, progress=False)
+    np.testing.assert_allclose(result["mode"]["theta"], answers["mle"]["theta"], atol=1e-4)
+
+
+def test_quadrature_matches_lme4(reference, density):
+    table, answers = load(reference, cbpp)
+    lme4 = answers["lme4"]["nAGQ25"]
+    evaluate = density(npo.marginalize(cbpp, "u", nodes=25), table, gradient=True)
+    for point, expected in zip(
+        answers["fixed_points"], lme4["loglik_at_fixed_points"], strict=True
+    ):
+        value, _ = evaluate(theta=np.array(point["theta"], float))
+        np.testing.assert_allclose(value, expected, atol=1e-6)
+    value, gradient = evaluate(theta=np.array(lme4["theta"]))
+    np.testing.assert_allclose(value, lme4["loglik"], atol=1e-6)
+    np.testing.assert_allclose(gradient["theta"], 0, atol=1e-3)
