@@ -51,7 +51,9 @@ def points_of(case, count):
 def measure(make, count, repeats):
     case = make()
     points = jax.device_put(list(points_of(case, count)))
-    marginal, detection = harness.timed(npo.marginalize(case.model, case.sites).prepared, **case.data)
+    marginal, detection = harness.timed(
+        npo.marginalize(case.model, case.sites).prepared, **case.data
+    )
 
     def compiled(model):
         def density(theta):

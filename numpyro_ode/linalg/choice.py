@@ -37,8 +37,8 @@ def from_pattern(pattern: Any) -> Structure:
     if len(border):
         rest = np.delete(np.arange(size), border)
         base = pattern[rest][:, rest]
-        bordered = Bordered(_blocks(base) or _band(base) or Sparse(base), len(border))
-        return _reordered(bordered, np.argsort(np.append(rest, border)))
+        if regular := _blocks(base) or _band(base):
+            return _reordered(Bordered(regular, len(border)), np.argsort(np.append(rest, border)))
     return _band(pattern) or Sparse(pattern)
 
 

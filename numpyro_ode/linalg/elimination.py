@@ -1,7 +1,7 @@
 """The plan of a sparse Cholesky factorisation, made once from the pattern with NumPy.
 
-Columns are eliminated in a fill-reducing order. Connected pieces of the elimination tree become
-dense *panels*: a few pivot columns, over those rows and the rows that the piece's top column
+Columns are eliminated in a fill-reducing order. The shortest go by a list of scalar updates.
+Above them, connected pieces of the elimination tree become dense *panels*: a few pivot columns, over those rows and the rows that the piece's top column
 reaches. Panels of about one height are padded to one shape and form a *stage*, which runs as a
 single loop over batches of independent panels. So the compiled program has a handful of loops,
 however large the matrix is.
@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 from scipy import sparse
 
+from numpyro_ode.linalg.columns import Columns
 from numpyro_ode.linalg.memory import require
 from numpyro_ode.linalg.ordering import elimination_tree
 
@@ -22,6 +23,7 @@ _GROWTH = 2.0
 _WIDEST_PANEL = 128
 # What one step of a loop costs beyond its arithmetic, in updated entries.
 _STEP_COST = 2000
+_MOST_SCALAR_UPDATES = 300_000
 
 
 class Stage(NamedTuple):
@@ -37,6 +39,7 @@ class Stage(NamedTuple):
 class Plan(NamedTuple):
     """Padding points at a spare last element, in the storage and in a padded vector."""
 
+    columns: Columns
     stages: list[Stage]
     storage: int
     slots: Int[np.ndarray, " size"]  # of each row in a padded vector
@@ -50,12 +53,27 @@ def plan_elimination(pattern: sparse.csr_array) -> Plan:
     rank, parents, reaches = elimination_tree(pattern)
     rows, columns = (rank[index] for index in pattern.tocoo().coords)
     rows, columns = np.maximum(rows, columns), np.minimum(rows, columns)
-    layouts = _schedule(parents, np.array([len(reach) for reach in reaches]))
+    counts = np.array([len(reach) for reach in reaches])
+    levels = _levels(parents, counts)
+    work = np.cumsum(np.bincount(levels, counts * (counts + 1) / 2))
+    is_short = work[levels] <= _MOST_SCALAR_UPDATES
+    short = np.flatnonzero(is_short)
+    layouts = [] if is_short.all() else _schedule(parents, counts, levels, is_short)
 
     # Each front's rows are numbered, pivots first, under the key `front * size + row`.
     slots, fronts, starts, strides = (np.zeros(size, np.int64) for _ in range(4))
-    keys, places, pivots, below, shapes = [], [], [], [], []
-    storage = n_slots = 0
+    owners = np.repeat(np.arange(len(short)), counts[short] + 1)
+    origins = np.searchsorted(owners, np.arange(len(short)))
+    held = np.concatenate([short[:0], *(part for c in short for part in ([c], reaches[c]))])
+    slots[short], fronts[short], starts[short], strides[short] = (
+        range(len(short)),
+        short,
+        origins,
+        1,
+    )
+    keys, places = [short[owners] * size + held], [np.arange(len(held)) - origins[owners]]
+    pivots, below, shapes = [origins], [], []
+    storage, n_slots = len(held), len(short)
     for layout in layouts:
         width = layout.shape[-1]
         panels = layout.reshape(-1, width)
@@ -92,22 +110,44 @@ def plan_elimination(pattern: sparse.csr_array) -> Plan:
         i, j = np.tril_indices(reached.shape[-1])
         padded_rows = np.where(reached >= 0, slots[reached], n_slots).astype(np.int32)
         stages.append(Stage(*shape, padded_rows, locate(reached[..., i], reached[..., j])))
+    # Each entry of a short column is paired with itself and with those above it.
+    entries = np.flatnonzero(places[0])
+    lower = np.repeat(entries, places[0][entries])
+    upper = lower - (np.arange(len(lower)) - np.searchsorted(lower, lower))
+    updates = locate(held[lower], held[upper]), lower, upper, pivots[0][owners[lower]]
+    links = entries, slots[held[entries]], owners[entries]
+    tables = pivots[0], owners, np.transpose(links), np.transpose(updates)
     return Plan(
-        stages, storage + 1, slots[rank].astype(np.int32), np.hstack(pivots), locate(rows, columns)
+        Columns(*(table.astype(np.int32) for table in tables)),
+        stages,
+        storage + 1,
+        slots[rank].astype(np.int32),
+        np.hstack(pivots),
+        locate(rows, columns),
     )
 
 
-def _schedule(parents: list[int], counts: np.ndarray) -> list[Int[np.ndarray, "steps batch width"]]:
+def _levels(parents: list[int], counts: np.ndarray) -> Int[np.ndarray, " size"]:
+    """No column has a lower level than one that it depends on."""
+    own = np.ceil(np.log(np.maximum(counts / _FIRST_REACH, 1)) / np.log(_GROWTH))
+    levels = own.astype(int).tolist()
+    for column, parent in enumerate(parents):
+        if parent >= 0:
+            levels[parent] = max(levels[parent], levels[column])
+    return np.array(levels)
+
+
+def _schedule(
+    parents: list[int], counts: np.ndarray, levels: np.ndarray, is_short: np.ndarray
+) -> list[Int[np.ndarray, "steps batch width"]]:
     """The pivot columns of each stage's panels, padded with -1."""
-    crown = _dense_crown(parents, counts)
-    levels = np.ceil(np.log(np.maximum(counts / _FIRST_REACH, 1)) / np.log(_GROWTH))
-    level_of = levels.astype(int).tolist()
+    crown = _dense_crown(parents, np.where(is_short, -1, counts))
+    level_of = levels.tolist()
     children: list[list[int]] = [[] for _ in parents]
     pieces: dict[int, list[int]] = {}  # by top column
     waits: dict[int, int] = {}  # how many steps of its stage must come before a piece
-    for column in np.setdiff1d(np.arange(len(parents)), crown).tolist():
-        # A stage never precedes one that it depends on.
-        level = level_of[column] = max(level_of[c] for c in [column, *children[column]])
+    for column in np.setdiff1d(np.flatnonzero(~is_short), crown).tolist():
+        level = level_of[column]
         width = min(_WIDEST_PANEL, round(_FIRST_REACH * _GROWTH**level / 3))
         piece, wait = [column], 0
         peers = [child for child in children[column] if level_of[child] == level]

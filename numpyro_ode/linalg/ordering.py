@@ -36,12 +36,18 @@ def elimination_tree(pattern: sparse.csr_array) -> Tree:
 
 
 def _minimum_degree(pattern: sparse.csr_array) -> np.ndarray:
-    """SciPy offers this order only as part of a factorisation, so ask for a trivial one."""
+    """Dense rows go last: among the others they would make the search take quadratic time."""
+    lengths = np.diff(pattern.indptr)
+    is_dense = lengths > max(10 * np.sqrt(len(lengths)), lengths.min())
+    rank = np.cumsum(is_dense) + np.sum(~is_dense) - 1
+    pattern = pattern[~is_dense][:, ~is_dense]
+    # SciPy offers this order only as part of a factorisation, so ask for a trivial one.
     dominant = sparse.csc_array(pattern + sparse.diags_array(np.diff(pattern.indptr), dtype=float))
     options = {"SymmetricMode": True}
-    return sparse_linalg.spilu(
+    rank[~is_dense] = sparse_linalg.spilu(
         dominant, drop_tol=1, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options
-    ).perm_c.astype(np.int64)
+    ).perm_c
+    return rank
 
 
 def _eliminate(pattern: sparse.csr_array, rank: np.ndarray, budget: float) -> Tree | None:

@@ -1,4 +1,4 @@
-"""Any sparsity pattern, factorised in dense panels by the plan of `elimination`."""
+"""Any sparsity pattern, factorised by the plan of `elimination`."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from scipy import sparse
 
-from numpyro_ode.linalg import triangular
+from numpyro_ode.linalg import columns, triangular
 from numpyro_ode.linalg.colouring import colour_symmetric
 from numpyro_ode.linalg.elimination import Stage, plan_elimination
 from numpyro_ode.linalg.indexing import add_at, take
@@ -18,6 +18,7 @@ from numpyro_ode.linalg.operator import Structure, Vector
 
 # For each stage: the root on each panel's pivots, and the transpose of L's rows below them.
 type _Panels = tuple[Float[Array, "*steps batch width width"], Float[Array, "*steps batch width _"]]
+type _Factors = tuple[columns.Factor, list[_Panels]]
 
 
 def symmetric_pattern(matrix: Any) -> sparse.csr_array:
@@ -60,42 +61,48 @@ class Sparse(Structure):
     def shift(self, entries: Array, amount: Vector) -> Array:
         return add_at(entries, self._diagonal, amount)
 
-    def factorise(self, entries: Array) -> list[_Panels]:
+    def factorise(self, entries: Array) -> _Factors:
         plan = self._plan
         lower = np.flatnonzero(self._rows >= self._columns)
-        storage = jnp.zeros(plan.storage, entries.dtype)
-        storage = add_at(storage, np.delete(plan.pivots, plan.slots), 1)
-        storage = add_at(storage, plan.positions[lower], take(entries, lower))
+        # Fill is read from an appended zero, and the padding's pivots from a one.
+        sources = np.full(plan.storage, len(entries), np.int32)
+        sources[plan.pivots] += 1
+        sources[plan.positions[lower]] = lower
+        storage = take(jnp.append(entries, np.array([0, 1], entries.dtype)), sources)
+        storage, first = columns.eliminate(plan.columns, storage)
         factors = []
         for stage in plan.stages:
             storage, panels = _sweep(_eliminate, stage, storage, stage.targets)
             factors.append(panels)
-        return factors
+        return first, factors
 
-    def logdets(self, factors: list[_Panels]) -> Array:
-        return self.sum_groups(jnp.stack([triangular.log_pivots(r).sum() for r, _ in factors]))
+    def logdets(self, factors: _Factors) -> Array:
+        logs = [triangular.log_pivots(root).sum() for root, _ in factors[1]]
+        return self.sum_groups(jnp.stack([-2 * jnp.log(factors[0].scale).sum(), *logs]))
 
-    def forward(self, factors: list[_Panels], b: Vector) -> Vector:
-        x, solved = self._padded(b), []
-        for stage, panels in zip(self._plan.stages, factors, strict=True):
+    def forward(self, factors: _Factors, b: Vector) -> Vector:
+        x, *solved = columns.forward(self._plan.columns, factors[0], self._padded(b))
+        for stage, panels in zip(self._plan.stages, factors[1], strict=True):
             x, part = _sweep(_forward, stage, x, stage.rows, panels)
             solved.append(part.ravel())
         return take(jnp.concatenate(solved), self._plan.slots)
 
-    def backward(self, factors: list[_Panels], b: Vector) -> Vector:
+    def backward(self, factors: _Factors, b: Vector) -> Vector:
         x = self._padded(b)
-        for stage, panels in zip(self._plan.stages[::-1], factors[::-1], strict=True):
+        for stage, panels in zip(self._plan.stages[::-1], factors[1][::-1], strict=True):
             x, _ = _sweep(_backward, stage, x, stage.rows, panels, reverse=True)
-        return take(x, self._plan.slots)
+        return take(columns.backward(self._plan.columns, factors[0], x), self._plan.slots)
 
-    def selected_inverse(self, factors: list[_Panels]) -> Array:
-        storage = jnp.zeros(self._plan.storage, factors[0][0].dtype)
-        for stage, panels in zip(self._plan.stages[::-1], factors[::-1], strict=True):
+    def selected_inverse(self, factors: _Factors) -> Array:
+        storage = jnp.zeros(self._plan.storage, factors[0].scale.dtype)
+        for stage, panels in zip(self._plan.stages[::-1], factors[1][::-1], strict=True):
             storage, _ = _sweep(_invert, stage, storage, stage.targets, panels, reverse=True)
-        return take(storage, self._plan.positions)
+        return take(columns.invert(self._plan.columns, factors[0], storage), self._plan.positions)
 
     def _padded(self, x: Vector) -> Array:
-        return add_at(jnp.zeros(len(self._plan.pivots) + 1, x.dtype), self._plan.slots, x)
+        sources = np.full(len(self._plan.pivots) + 1, self.size, np.int32)
+        sources[self._plan.slots] = np.arange(self.size)
+        return take(jnp.pad(x, (0, 1)), sources)
 
 
 def _sweep(step: Any, stage: Stage, state: Array, *inputs: Any, reverse: bool = False) -> Any:

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.linalg import block_diag, null_space
 
 from numpyro_ode import linalg
+from numpyro_ode.linalg import elimination
 
 
 def random_matrix(pattern, seed=0):
@@ -53,8 +54,16 @@ CASES = {
     "Reordered(Bordered(base=Reordered(Blocks(count=20, width=2)), width=1))": bordered(
         blocks(*[1, 2] * 10), 1
     ),
-    "Reordered(Bordered(base=Sparse(size=100, entries=460), width=1))": bordered(lattice(10), 1),
+    "Sparse(size=145, entries=961)": bordered(lattice(12), 1),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_scalar_updates():
+    """So that small matrices have dense panels too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(elimination, "_MOST_SCALAR_UPDATES", 1000)
+        yield
 
 
 def assemble(structure, matrix):

@@ -102,6 +102,6 @@ def test_quadrature_matches_lme4(reference, density):
     ):
         value, _ = evaluate(theta=np.array(point["theta"], float))
         np.testing.assert_allclose(value, expected, atol=1e-6)
-    value, gradient = evaluate(theta=np.array(lme4["theta"]))
+    value, gradient = evaluate(theta=np.append(lme4["beta"], np.log(lme4["sd"])))
     np.testing.assert_allclose(value, lme4["loglik"], atol=1e-6)
     np.testing.assert_allclose(gradient["theta"], 0, atol=1e-3)
