@@ -98,7 +98,7 @@ class Coordinates:
             point = evaluate(self.place(whitened), near)
             _, gradient, volume = self._pull(whitened, point.gradient)
             if np.isfinite(point.log_density + volume[0] + gradient.sum()):
-                return Point(whitened, point.log_density + volume[0], gradient, point.failures)
+                return Point(whitened, point.log_density + volume[0], gradient, *point[3:])
             return Point(whitened, -np.inf, np.zeros_like(whitened), point.failures)
 
         return evaluate_whitened if len(self.rows) else evaluate

@@ -13,9 +13,12 @@ from numpyro import handlers
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.data import Data
+from numpyro_ode.infer.latents import with_latents
 from numpyro_ode.infer.layout import Layout, in_words
-from numpyro_ode.infer.programs import compile_in_background, fingerprint
+from numpyro_ode.infer.programs import compile_in_background
 from numpyro_ode.infer.warn import warn
+from numpyro_ode.sites.fingerprint import fingerprint
+from numpyro_ode.sites.marginalize import Marginal
 
 _MODELS_KEPT = 8
 _programs: OrderedDict[tuple, tuple[Any, dict]] = OrderedDict()
@@ -28,12 +31,14 @@ class Point(NamedTuple):
     """The density at a position: minus infinity, with no gradient, where anything failed.
 
     `failures` has an entry for each guard, in which bit `status` is set if that status occurred.
+    `inner` is the mode of a marginal model's latents, where an evaluator has found it.
     """
 
     position: Float[Any, " size"]
     log_density: Float[Any, ""]
     gradient: Float[Any, " size"]
     failures: Int[Any, " guards"]
+    inner: Float[Any, " latents"] | None = None
 
 
 class Evaluate(Protocol):
@@ -47,37 +52,64 @@ class Density:
 
     The model is traced afresh for every fit, since it may read variables that have changed.
     Compiled programs are used again if that trace is the same.
+
+    For a marginal model, `layout` has the kept sites and `whole` has the original model's. If it
+    is to be `exact`, the latents' standardised residuals follow the kept sites in a position.
     """
 
     layout: Layout
+    whole: Layout
 
-    def __init__(self, model: Callable, data: Any) -> None:
+    def __init__(self, model: Callable, data: Any, *, exact: bool = False) -> None:
         if not callable(model):
             raise TypeError(f"`model` must be a function, but it is a {type(model).__name__}.")
-        self.model = model
+        self.data = Data(model, data)
+        self.marginal = (
+            model.prepared(**self.data.arguments()) if isinstance(model, Marginal) else None
+        )
+        self.model = model.model if isinstance(model, Marginal) else model
+        self.exact = exact and self.marginal is not None
         try:
-            prior = self._trace_prior(Data(model, data))
+            prior = self._trace_prior()
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             # The model hands float data to NumPy or Python, as NumPyro's own `MCMC` allows.
-            prior = self._trace_prior(Data(model, data, traced=False))
-        if not self.layout.size:
+            self.data = Data(model, data, traced=False)
+            prior = self._trace_prior()
+        if not self.whole.size:
             raise ValueError("The model has no unknowns: every `sample` site in it is observed.")
-        if params := self.layout.names("param"):
+        if params := self.whole.names("param"):
             warn(
                 f"`numpyro.param` sites stay at their initial values: {in_words(params)}. To "
                 "estimate one, sample it from a prior, which may be `ImproperUniform`."
             )
-        self.fingerprint = (repr(self.layout), fingerprint(prior.jaxpr))
-        self._programs = _programs_of(model, self.fingerprint)
+        self.fingerprint = (repr((self.layout, self.whole)), fingerprint(prior.jaxpr))
+        self._programs = _programs_of(self.model, self.fingerprint)
         self.guards = self.layout.names("guard")
         self.position = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
         self.score = jax.jit(self._score)
-        self.point = jax.jit(self._point)
+        self._point = jax.jit(self._point_and_inner)
         self._prior = self.program("prior", lambda: prior, quick=True)
 
+    def original(self, floats: list) -> Callable[[], Any]:
+        """The user's model with its arguments, given the traced stand-ins for `self.floats`."""
+        return functools.partial(self.model, **self.data.arguments(floats[: len(self.data.floats)]))
+
     def bound(self, floats: list) -> Callable[[], Any]:
-        """The model with its arguments, given the traced stand-ins for `self.floats`."""
-        return functools.partial(self.model, **self.data.arguments(floats))
+        """The same for the model whose density this is."""
+        if self.marginal is None:
+            return self.original(floats)
+        *data, start = floats
+        marginal = functools.partial(self.marginal.starting_at(start), **self.data.arguments(data))
+        return functools.partial(with_latents, marginal) if self.exact else marginal
+
+    def start_inner_searches_at(self, point: Point) -> None:
+        """Fix where a marginal model's searches start, before the draws that depend on it."""
+        if point.inner is not None:
+            self.floats = [*self.data.floats, jax.device_put(point.inner)]
+
+    def point(self, position: Array, floats: list) -> Point:
+        """The density at a traced position."""
+        return self._point(position, floats)._replace(inner=None)
 
     def program(self, name: Any, trace: Callable[[], Any], *, quick: bool = False) -> Callable:
         """The compiled program `name`, bound to `floats`, which are its last argument.
@@ -88,7 +120,7 @@ class Density:
             options = {"xla_backend_optimization_level": 0} if quick else {}
             self._programs[name] = compile_in_background(trace(), **options)
         run = self._programs[name]
-        return lambda *args: run(*args, self.floats)
+        return lambda *args, floats=None: run(*args, floats or self.floats)
 
     def evaluator(self, *, jacobian: bool = True) -> Evaluate:
         """A compiled function from a position to its `Point`, in NumPy."""
@@ -98,11 +130,16 @@ class Density:
                 jacobian, self.position, self.floats
             ),
         )
-        size = self.layout.size
+        first = 1 + self.layout.size
+        last = first + len(self.guards)
 
         def evaluate(position: np.ndarray, near: Point | None = None) -> Point:
-            packed = np.asarray(run(position))
-            return Point(position, packed[0], packed[1 : size + 1], packed[size + 1 :].astype(int))
+            floats = None if near is None or near.inner is None else [*self.data.floats, near.inner]
+            packed = np.asarray(run(position, floats=floats))
+            gradient, failures, inner = packed[1:first], packed[first:last], packed[last:]
+            return Point(
+                position, packed[0], gradient, failures.astype(int), inner if inner.size else None
+            )
 
         return evaluate
 
@@ -124,7 +161,7 @@ class Density:
 
         def free(given: dict, floats: list) -> dict:
             model = handlers.substitute(self.bound(floats), data=given)
-            return runs.draw_prior(model, jax.random.key(0))[1].free
+            return runs.draw_prior(model, jax.random.key(0), is_marginal=True)[1].free
 
         run = self.program(
             ("unconstrain", *given), lambda: jax.jit(free).trace(given, self.floats), quick=True
@@ -146,36 +183,44 @@ class Density:
 
     def observed(self) -> dict[str, np.ndarray]:
         values = self._prior(np.zeros(KEY.shape, KEY.dtype))[2]
-        return {name: np.array(values[name]) for name in self.layout.names("observed")}
+        return {name: np.array(values[name]) for name in self.whole.names("observed")}
 
     def failures(self, score: runs.Score) -> Int[Array, " guards"]:
         """The statuses of each guard as one bit mask, as in `Point`."""
-        masks = [jnp.ravel((1 << score.statuses[name]) & ~1) for name in self.guards]
+        masks = [jnp.ravel((1 << score.statuses.get(name, 0)) & ~1) for name in self.guards]
         return jnp.array([jnp.bitwise_or.reduce(mask) for mask in masks], jnp.int32)
 
-    def _trace_prior(self, data: Data) -> jax.stages.Traced:
+    def _trace_prior(self) -> jax.stages.Traced:
         def prior(key: Array, floats: list) -> tuple[Array, dict, dict]:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
-            self.layout, drawn = runs.draw_prior(self.bound(floats), key)
-            return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, drawn.free.values())]), *drawn[1:]
+            self.whole, whole = self.layout, drawn = runs.draw_prior(self.original(floats), key)
+            if self.marginal:
+                self.layout, drawn = runs.draw_prior(self.bound(floats), key, is_marginal=True)
+            position = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, drawn.free.values())])
+            return position, drawn.locations_and_scales, whole.observed
 
-        self.data, self.floats = data, data.floats
+        self.floats = self.data.floats
+        if self.marginal:  # NaN stands for the marginal model's own start.
+            self.floats = [*self.floats, np.full(self.marginal.structure.size, np.nan)]
         return jax.jit(prior).trace(KEY, self.floats)
 
     def _score(self, position: Array, floats: list) -> runs.Score:
-        return runs.score(self.bound(floats), self.layout.unflatten(position))
+        score = runs.score(self.bound(floats), self.layout.unflatten(position))
+        return score if self.marginal else score._replace(conditional=None)
 
-    def _point(self, position: Array, floats: list, jacobian: float = 1.0) -> Point:
-        def log_density(position: Array) -> tuple[Array, Array]:
+    def _point_and_inner(self, position: Array, floats: list, jacobian: float = 1.0) -> Point:
+        def log_density(position: Array) -> tuple[Array, tuple]:
             score = self.score(position, floats)
-            return score.log_joint + jacobian * score.log_jacobian, self.failures(score)
+            inner = None if score.conditional is None else score.conditional.mode
+            return score.log_joint + jacobian * score.log_jacobian, (self.failures(score), inner)
 
-        (value, failures), gradient = jax.value_and_grad(log_density, has_aux=True)(position)
-        return masked(Point(position, value, gradient, failures))
+        (value, rest), gradient = jax.value_and_grad(log_density, has_aux=True)(position)
+        return masked(Point(position, value, gradient, *rest))
 
     def _packed(self, jacobian: bool, position: Array, floats: list) -> Array:
-        point = self.point(position, floats) if jacobian else self.point(position, floats, 0.0)
-        return jnp.hstack(point[1:])  # Fetching one array costs a third as much as three.
+        point = self._point(position, floats) if jacobian else self._point(position, floats, 0.0)
+        # Fetching one array costs a third as much as three.
+        return jnp.hstack(jax.tree.leaves(point[1:]))
 
 
 def masked(point: Point) -> Point:

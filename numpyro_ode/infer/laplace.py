@@ -11,7 +11,9 @@ from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.effects import Effects
 from numpyro_ode.infer.importance import FEWEST_DRAWS, smoothed_weights
+from numpyro_ode.infer.latents import Placement, judge_latents
 from numpyro_ode.infer.layout import Layout
+from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, Records, prepare_report
 from numpyro_ode.infer.search import Peak, survey
@@ -63,7 +65,7 @@ def laplace(
     checks.check_counts(draws=(draws, FEWEST_DRAWS if draws else 0))
     rng = np.random.default_rng(seed)
 
-    with jax.enable_x64(True), collected_warnings() as warnings, Progress(progress) as bar:
+    with computing(), collected_warnings() as warnings, Progress(progress) as bar:
         bar.stage("setup")
         density = Density(model, data)
         layout = density.layout
@@ -96,7 +98,8 @@ def laplace(
         mode = found.modes[0] if jacobian else highest
 
         bar.stage("report")
-        estimate, standard_error, log_density = _estimates(recorder, mode, rng)
+        density.start_inner_searches_at(mode.point)
+        estimate, standard_error, log_density = _estimates(density, recorder, mode, rng)
         attrs = {
             "engine": "laplace",
             "seed": str(seed),
@@ -109,6 +112,7 @@ def laplace(
             records, stats = _draw(density, recorder, mode, draws, rng)
             weights = smoothed_weights(stats["lp"] - stats["log_q"])
             stats["log_weight"], attrs["pareto_k"] = weights
+            attrs |= judge_latents(records.latents)
             if not weights.are_reliable:
                 warn(
                     f"The Gaussian is a poor fit (Pareto k {weights.pareto_k:.2f}), so its "
@@ -128,18 +132,25 @@ def laplace(
 
 
 def _estimates(
-    recorder: Recorder, mode: Peak, rng: np.random.Generator
+    density: Density, recorder: Recorder, mode: Peak, rng: np.random.Generator
 ) -> tuple[dict, dict, float]:
     """Every site at the mode, its standard error by the delta method, and the log density."""
     step, size = 1e-3, len(mode.factor)
     offsets = np.vstack([np.zeros(size), step * mode.factor.T, -step * mode.factor.T])
-    records = recorder.records(mode.point.position + offsets, rng)
-    estimate, standard_error = {}, {}
+    records = recorder.records(mode.point.position + offsets, rng, Placement(noise=0.0))
+    estimate, variance = {}, {}
     for name, values in records.posterior.items():
         estimate[name] = values[0].copy()
         ahead, behind = np.split(values[1:].astype(float), 2)
-        standard_error[name] = np.sqrt(np.sum((ahead - behind) ** 2, axis=0)) / (2 * step)
-    return estimate, standard_error, records.log_density[0]
+        variance[name] = np.sum((ahead - behind) ** 2, axis=0) / (2 * step) ** 2
+    if density.marginal:
+        # A latent also varies about its mode. What follows from several would need covariances.
+        shifted = recorder.records(mode.point.position[None], rng, Placement(0.0, step / 10))
+        for name in set(variance) - set(density.layout.sites):
+            variance[name] += ((shifted.posterior[name][0] - estimate[name]) * 10 / step) ** 2
+            if not density.whole.sites[name].is_elementwise:
+                del variance[name]
+    return estimate, jax.tree.map(np.sqrt, variance), records.log_density[0]
 
 
 def _draw(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Distribution, Unit, biject_to
+from numpyro.distributions import Distribution, Unit, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
 from numpyro_ode.sites.failure import is_guard
@@ -56,6 +56,8 @@ class Site:
     kind: Kind
     shape: tuple[int, ...]
     plates: tuple[str | None, ...]
+    is_elementwise: bool
+    """Whether it is an unknown whose support constrains each entry by itself."""
 
     @classmethod
     def of(cls, kind: Kind, site: dict[str, Any]) -> "Site":
@@ -75,7 +77,10 @@ class Site:
                     plates[axis] = frame.name
             if any(plates):
                 break
-        return cls(kind, shape, tuple(plates))
+        support = site["fn"].support if kind == "latent" else None
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        return cls(kind, shape, tuple(plates), support is not None and support.event_dim == 0)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from numpyro_ode.infer import checks
@@ -12,6 +11,8 @@ from numpyro_ode.infer.checkpoint import Checkpoint
 from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.effects import read_priors, with_scaled
+from numpyro_ode.infer.latents import judge_latents
+from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
 from numpyro_ode.infer.search import survey
@@ -32,6 +33,7 @@ def mcmc(
     chains: int = 4,
     draws: int = 1000,
     progress: bool = True,
+    exact: bool = False,
     warmup: int | None = None,
     target_accept: float | None = None,
     max_tree_depth: int = 10,
@@ -51,6 +53,8 @@ def mcmc(
         chains: How many chains to run.
         draws: How many draws to keep from each.
         progress: Whether to show a progress bar.
+        exact: For a marginal model, whether to sample the original model's posterior, with
+            Laplace's approximation serving only as its coordinates.
         warmup: Warm-up draws for each chain. By default it goes on until the chains agree.
         target_accept: The mean acceptance probability that sets the step size. By default it is
             0.85, and rises to 0.95 and then 0.99 if trajectories diverge.
@@ -74,9 +78,11 @@ def mcmc(
         raise ValueError(f"`target_accept` must lie between 0 and 1, but it is {target_accept}.")
     rng = np.random.default_rng(seed)
 
-    with jax.enable_x64(True), collected_warnings() as warnings, Progress(progress) as bar:
+    with computing(), collected_warnings() as warnings, Progress(progress) as bar:
         bar.stage("setup")
-        density = Density(model, data)
+        density = Density(model, data, exact=bool(exact))
+        if not density.layout.size:
+            raise ValueError("Every unknown is marginalised. Use `exact=True`, or `laplace`.")
         density.evaluator()
         # BlackJAX is slow to import, so it waits until the compiler has something to do.
         from numpyro_ode.infer import nuts
@@ -107,6 +113,9 @@ def mcmc(
                 "them.",
             )
 
+            if found.modes:
+                density.start_inner_searches_at(found.modes[0].point)
+
             bar.stage("warm-up", None if warmup is None else chains * warmup)
             states, metric = start_chains(evaluate, points, found, chains, rank, rng)
             settings = nuts.Settings(coordinates, metric, target_accept or _TARGETS[0])
@@ -121,6 +130,7 @@ def mcmc(
             density.layout, drawn, records.posterior, max_tree_depth, sampled.target_accept
         )
         stats = {name: rows for name, rows in drawn._asdict().items() if rows is not None}
+        quality = {} if exact else judge_latents(records.latents)
         bar.stage("done")
         attrs = {
             "engine": "mcmc",
@@ -130,4 +140,4 @@ def mcmc(
             "target_accept": sampled.target_accept,
             "warnings": "\n".join(warnings),
         }
-        return recorder.tree(records, stats, attrs | bar.seconds)
+        return recorder.tree(records, stats, attrs | quality | bar.seconds)

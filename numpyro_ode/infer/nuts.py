@@ -34,12 +34,12 @@ class Chain(NamedTuple):
 
     @classmethod
     def start(cls, point: Point, key: np.ndarray, step_size: float) -> "Chain":
-        point = point._replace(failures=point.failures.astype(np.int32))
+        point = point._replace(failures=point.failures.astype(np.int32), inner=None)
         return cls(point, key, np.int64(0), None).with_step(step_size)
 
     def at(self, point: Point) -> "Chain":
         """The chain, moved to another point that has a density."""
-        return self._replace(point=point._replace(failures=self.point.failures))
+        return self._replace(point=point._replace(failures=self.point.failures, inner=None))
 
     def with_step(self, step_size: float) -> "Chain":
         """The chain with its adaptation begun afresh from `step_size`."""
@@ -205,7 +205,7 @@ def _advance(
         key = jax.random.wrap_key_data(chain.key, impl="threefry2x32")
         key = jax.random.fold_in(key, chain.iteration)
         step = jnp.exp(chain.tuning.log_step_size)
-        position, log_density, gradient, failures = chain.point
+        position, log_density, gradient, failures = chain.point[:4]
         carried = (metric.transpose_times(gradient), gradient, failures, jnp.zeros(()))
         state = HMCState(position, log_density, carried)
         state, info = kernel(key, state, None, step, np.ones(len(position)), max_tree_depth)

@@ -1,21 +1,31 @@
 """Compiling programs once, in the background, and running them on all cores."""
 
-import hashlib
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jaxtyping import PyTree
+from threadpoolctl import threadpool_limits
 
 CORES = os.cpu_count() or 1
 
 _worker = threading.local()
+
+
+@contextlib.contextmanager
+def computing() -> Iterator[None]:
+    """The settings under which an engine runs.
+
+    Its own threads fill the cores. Beside them, BLAS's threads made a search 60 times slower.
+    """
+    with jax.enable_x64(True), threadpool_limits(1, "blas"):
+        yield
 
 
 def compile_in_background(traced: jax.stages.Traced, **options: Any) -> Callable:
@@ -93,35 +103,3 @@ class Table:
                 )
         for column, part in zip(*map(jax.tree.leaves, (self.columns, rows)), strict=True):
             column[index][start : start + len(part)] = part
-
-
-def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
-    """A hash of all that a traced function computes, the constants it closed over included."""
-    digest = hashlib.sha256()
-    numbers: dict[Any, int] = {}
-
-    def visit(item: Any) -> None:
-        if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
-            visit([getattr(item, "consts", ()), item.constvars, item.invars])
-            for equation in item.eqns:
-                digest.update(equation.primitive.name.encode())
-                visit([*equation.invars, *equation.params.values(), *equation.outvars])
-            visit(item.outvars)
-        elif isinstance(item, core.Var):
-            digest.update(f"{numbers.setdefault(item, len(numbers))}:{item.aval},".encode())
-        elif isinstance(item, core.Literal):
-            visit(item.val)
-        elif isinstance(item, list | tuple):
-            for part in item:
-                visit(part)
-        elif hasattr(item, "__array__") and not isinstance(item, type):
-            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(item) if is_key else item)
-            digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
-        elif isinstance(item, int | float | complex | str | np.dtype | None):
-            digest.update(f"{item!r},".encode())
-        elif not callable(item) and " at 0x" not in (text := repr(item)):
-            digest.update(text.encode())  # Derivative rules are new objects in every trace.
-
-    visit(jaxpr)
-    return digest.hexdigest()

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.density import KEY, Density, random_keys
+from numpyro_ode.infer.latents import NOISE, Placement, place_latents
 from numpyro_ode.infer.layout import Kind
 from numpyro_ode.infer.programs import CORES, Table, fill_rows, first_rows, in_threads
-from numpyro_ode.report.labels import SAMPLE_DIMS, label_axes
+from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, label_axes
 from numpyro_ode.status import Status
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 
 GROUPS = ("posterior", "log_likelihood", "log_prior", "posterior_predictive")
+_DRAWN = Placement()
+_REDRAWS = 20
 
 
 class Records(NamedTuple):
@@ -31,6 +35,8 @@ class Records(NamedTuple):
     posterior_predictive: dict[str, Any]
     log_density: Any
     failures: Any
+    latents: dict[str, Any]
+    """What `place_latents` tells of a marginal model's groups."""
 
 
 class Recorder:
@@ -38,7 +44,7 @@ class Recorder:
 
     def __init__(self, density: Density, dims: Any, coords: Any, omit: Collection[str]) -> None:
         self._density = density
-        layout = density.layout
+        layout = density.whole
         names = layout.names("latent", "deterministic", "observed")
         self._omit = {omit} if isinstance(omit, str) else set(omit)
         if unknown := self._omit - {*names, *GROUPS[1:]}:
@@ -53,13 +59,15 @@ class Recorder:
         self._capacity = capacity = int(np.clip(2**20 // (self.width + layout.size), 1, 125))
 
         def trace() -> jax.stages.Traced:
-            positions = jax.ShapeDtypeStruct((capacity, layout.size), np.float64)
+            positions = jax.ShapeDtypeStruct((capacity, density.layout.size), np.float64)
             keys = jax.ShapeDtypeStruct((capacity, *KEY.shape), KEY.dtype)
-            return jax.jit(self._record_rows).trace(positions, keys, 0, density.floats)
+            return jax.jit(self._record_rows).trace(positions, keys, 0, Placement(), density.floats)
 
         self._run = density.program(("record", frozenset(self._omit)), trace)
 
-    def records(self, positions: np.ndarray, rng: np.random.Generator) -> Records:
+    def records(
+        self, positions: np.ndarray, rng: np.random.Generator, placement: Placement = _DRAWN
+    ) -> Records:
         """The records at positions with any leading axes, made on all cores."""
         flat = positions.reshape(-1, positions.shape[-1])
         keys, table = random_keys(rng, len(flat)), Table(len(flat))
@@ -67,19 +75,40 @@ class Recorder:
 
         def write(start: int) -> None:
             rows = slice(start, start + step)
-            for offset, records in self.chunks(flat[rows], keys[rows]):
+            for offset, records in self.chunks(flat[rows], keys[rows], placement):
                 table.write((), start + offset, records)
 
         in_threads(write, range(0, len(flat), step))
         return jax.tree.map(lambda a: a.reshape(positions.shape[:-1] + a.shape[1:]), table.columns)
 
-    def chunks(self, positions: np.ndarray, keys: np.ndarray) -> Iterator[tuple[int, Records]]:
+    def chunks(
+        self, positions: np.ndarray, keys: np.ndarray, placement: Placement = _DRAWN
+    ) -> Iterator[tuple[int, Records]]:
         """The records at a row of positions, a few at a time, each with its offset."""
+
+        def run(rows: np.ndarray, attempt: int) -> Records:
+            padded = np.resize(rows, self._capacity)
+            records = self._run(positions[padded], keys[padded] + attempt, len(rows), placement)
+            return first_rows(records, len(rows))
+
         for start in range(0, len(positions), self._capacity):
-            rows = np.arange(start, start + self._capacity)
-            count = min(self._capacity, len(positions) - start)
-            padded = (array.take(rows, axis=0, mode="clip") for array in (positions, keys))
-            yield start, first_rows(self._run(*padded, count), count)
+            rows = np.arange(start, min(start + self._capacity, len(positions)))
+            records = run(rows, 0)
+            # The Gaussian of marginalised sites may reach where the model has no density.
+            for attempt in range(1, _REDRAWS + 1):
+                if not (bad := _has_bad_latents(records)).any():
+                    break
+                records = jax.tree.map(np.array, records)
+                for old, new in zip(
+                    *map(jax.tree.leaves, (records, run(rows[bad], attempt))), strict=True
+                ):
+                    old[bad] = new
+            if _has_bad_latents(records).any():
+                raise ValueError(
+                    "The model has no density at nearly all draws from the Gaussian of the "
+                    "marginalised sites. Use `mcmc` on the original model."
+                )
+            yield start, records
 
     def tree(
         self,
@@ -93,7 +122,7 @@ class Recorder:
         from numpyro_ode.report.tree import build_tree  # Slow to import; see `prepare_report`.
 
         def in_order(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-            return {name: arrays[name] for name in self._density.layout.sites if name in arrays}
+            return {name: arrays[name] for name in self._density.whole.sites if name in arrays}
 
         stats: dict[str, tuple] = {name: (SAMPLE_DIMS, v) for name, v in sample_stats.items()}
         if "failures" in stats:
@@ -102,6 +131,14 @@ class Recorder:
             counts = np.stack([masks >> status & 1 for status in causes], axis=-1).astype(np.int8)
             stats["failures"] = ([*SAMPLE_DIMS, "cause"], counts)
             stats["cause"] = ("cause", [status.name for status in causes])
+        by_group = None
+        if records and records.latents:
+            stats["inner_evaluations"] = (SAMPLE_DIMS, records.latents["inner_evaluations"])
+            stats["latent_log_weight"] = (
+                [*SAMPLE_DIMS, GROUP],
+                records.latents["latent_log_weight"],
+            )
+            by_group = records.latents.get("log_marginals")
         fixed = {"observed_data": self._density.observed(), **(fixed or {})}
         return build_tree(
             {group: in_order(getattr(records, group)) for group in GROUPS if records},
@@ -109,6 +146,7 @@ class Recorder:
             self._labels,
             {"sample_stats": stats, **(extras or {})},
             attrs,
+            by_group,
         )
 
     def _kept(self, group: str) -> list[str]:
@@ -116,28 +154,48 @@ class Recorder:
             "posterior": ("latent", "deterministic"),
             "log_prior": ("latent",),
         }
-        names = self._density.layout.names(*kinds.get(group, ("observed",)))
+        names = self._density.whole.names(*kinds.get(group, ("observed",)))
         return [name for name in names if not self._omit & {name, group}]
 
-    def _record_rows(self, positions: Array, keys: Array, count: Array, floats: list) -> Records:
-        density, layout = self._density, self._density.layout
-
+    def _record_rows(
+        self, positions: Array, keys: Array, count: Array, placement: Placement, floats: list
+    ) -> Records:
         def record(_: None, index: Array) -> tuple[None, Records]:
-            score = density.score(positions[index], floats)
-            latents = {name: score.values[name] for name in layout.shapes}
             key = jax.random.wrap_key_data(keys[index], impl="threefry2x32")
-            predicted = runs.replicate(density.bound(floats), latents, key)
-            sources = (score.values, score.log_probs, score.log_probs, predicted)
-            groups = {
-                group: {name: source[name] for name in self._kept(group) if name in source}
-                for group, source in zip(GROUPS, sources, strict=True)
-            }
-            log_density = score.log_joint + score.log_jacobian
-            return None, Records(
-                **groups, log_density=log_density, failures=density.failures(score)
-            )
+            return None, self._record(positions[index], key, placement, floats)
 
         return fill_rows(record, None, count, self._capacity)[1]
+
+    def _record(self, position: Array, key: Array, placement: Placement, floats: list) -> Records:
+        density, model = self._density, self._density.original(floats)
+        whole = score = density.score(position, floats)
+        stats: dict[str, Array] = {}
+        if (conditional := score.conditional) is not None:
+            free = density.layout.unflatten(position)
+            key, noise_key = jax.random.split(key)
+            noise = free.pop(NOISE, jax.random.normal(noise_key, conditional.mode.shape))
+            latents, stats = place_latents(conditional, noise, placement)
+            whole = runs.score(model, free | latents)
+            is_possible = jnp.isfinite(whole.log_joint)
+            stats["latent_log_weight"] += jnp.where(is_possible, 0, -jnp.inf)
+        unknowns = {name: whole.values[name] for name in density.whole.shapes}
+        predicted = runs.replicate(model, unknowns, key)
+        sources = (whole.values, whole.log_probs, whole.log_probs, predicted)
+        groups = {
+            group: {name: source[name] for name in self._kept(group) if name in source}
+            for group, source in zip(GROUPS, sources, strict=True)
+        }
+        log_density = score.log_joint + score.log_jacobian
+        return Records(
+            **groups, log_density=log_density, failures=density.failures(score), latents=stats
+        )
+
+
+def _has_bad_latents(records: Records) -> np.ndarray:
+    if not records.latents:
+        return np.zeros(len(records.log_density), bool)
+    log_weight = records.latents["latent_log_weight"].sum(axis=-1)
+    return np.isfinite(records.log_density) & ~np.isfinite(log_weight)
 
 
 def prepare_report() -> None:

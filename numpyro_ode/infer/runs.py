@@ -19,6 +19,7 @@ from numpyro.infer.util import compute_log_probs
 
 from numpyro_ode.infer.layout import Layout, Site, kind_of, transform_of
 from numpyro_ode.infer.warn import warn
+from numpyro_ode.sites.marginalize import Conditional, conditional_of
 
 
 class Score(NamedTuple):
@@ -29,6 +30,7 @@ class Score(NamedTuple):
     values: dict[str, Array]
     log_probs: dict[str, Array]
     statuses: dict[str, Int[Array, "..."]]
+    conditional: Conditional | None
 
 
 class PriorDraw(NamedTuple):
@@ -39,7 +41,9 @@ class PriorDraw(NamedTuple):
     observed: dict[str, Array]
 
 
-def draw_prior(model: Callable, key: Array) -> tuple[Layout, PriorDraw]:
+def draw_prior(
+    model: Callable, key: Array, *, is_marginal: bool = False
+) -> tuple[Layout, PriorDraw]:
     """The model's layout, and a draw from its prior.
 
     A site that cannot be sampled, such as an improper one, is uniform on (-2, 2) as in Stan.
@@ -65,6 +69,11 @@ def draw_prior(model: Callable, key: Array) -> tuple[Layout, PriorDraw]:
     # The log probabilities are unused, but their trace is part of the model's fingerprint.
     _, trace = compute_log_probs(seeded, (), {}, {}, sum_log_prob=False)
     sites = {name: Site.of(kind, site) for name, site in trace.items() if (kind := kind_of(site))}
+    if conditional_of(trace) is not None and not is_marginal:
+        warn(
+            "The result lacks the marginalised sites, and the observations that depend on them. "
+            "To keep them, apply `marginalize` last, to the whole model with its handlers."
+        )
     free, families, observed = {}, {}, {}
     for name, site in sites.items():
         value = trace[name]["value"]
@@ -98,6 +107,7 @@ def score(model: Callable, free: dict[str, Array]) -> Score:
         values=values_of("latent", "deterministic"),
         log_probs=log_probs,
         statuses=values_of("guard"),
+        conditional=conditional_of(trace),
     )
 
 

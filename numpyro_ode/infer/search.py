@@ -78,6 +78,8 @@ def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
             unsettled.append(start)
         elif examined < _MOST_EXAMINED:
             examined += 1
+            if end.inner is not None:  # The latents may have been led into a poor mode on the way.
+                end = max(end, evaluate(end.position), key=lambda point: point.log_density)
             peak = examine(evaluate, end, starts.scale, precise=precise)
             if not peak.is_mode:
                 strays.append(peak)

@@ -94,6 +94,8 @@ def _explain(
         if statuses.any():
             status = Status(statuses[statuses != 0].flat[0])
             where = f" for subject {_indices(statuses == status)}" if statuses.ndim else ""
+            if density.marginal and name == density.marginal.guard:
+                where = f" for {density.marginal.describe(statuses == status)}"
             raise ValueError(
                 f"{'' if status.is_mistake else opening} Site '{name.removesuffix('_status')}' "
                 f"failed{where} with {status.name}. {status.advice}".strip()

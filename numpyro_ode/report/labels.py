@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SAMPLE_DIMS = ("chain", "draw")
+# The axis of a marginal model's independent groups of latents.
+GROUP = "latent_group"
 
 
 class Labels(NamedTuple):

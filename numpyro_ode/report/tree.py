@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from numpyro_ode.report.labels import SAMPLE_DIMS, Labels, stored_name
+from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, Labels, stored_name
 
 JOINED = "all_observations"
 
@@ -20,12 +20,13 @@ def build_tree(
     labels: Labels,
     extras: Mapping[str, Mapping[str, tuple]],
     attrs: Mapping[str, str | int | float],
+    by_group: np.ndarray | None = None,
 ) -> xr.DataTree:
     """Assemble groups of arrays, each array named for a site. Empty groups are left out.
 
     Arrays in `drawn` lead with a chain and a draw axis, and those in `fixed` don't. An array may
     lack its site's last axes, as a log probability lacks the event's. `extras` are further groups,
-    of `(dims, values)` pairs.
+    of `(dims, values)` pairs. `by_group` is the marginal log likelihood of each independent group.
     """
     groups: dict[str, Any] = {}
     for source, leading in ((drawn, SAMPLE_DIMS), (fixed, ())):
@@ -41,6 +42,11 @@ def build_tree(
     }
     if len(datasets.get("log_likelihood", ())) > 1:
         datasets["log_likelihood"] = _joined(datasets["log_likelihood"])
+    if by_group is not None and "log_likelihood" in datasets:
+        # As a coordinate it is there for `var_name="by_group"`, yet no rival for the default.
+        datasets["log_likelihood"] = datasets["log_likelihood"].assign_coords(
+            {"by_group": ([*SAMPLE_DIMS, GROUP], by_group), GROUP: np.arange(by_group.shape[-1])}
+        )
     library = {
         "inference_library": "numpyro_ode",
         "inference_library_version": importlib.metadata.version("numpyro-ode"),
