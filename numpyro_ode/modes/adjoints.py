@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from numpyro_ode.linalg import Structure
+from numpyro_ode.modes.batching import call_in_chunks
 from numpyro_ode.modes.derivatives import (
     frozen,
     implicit_root,
@@ -67,6 +68,10 @@ def _run(primal_fn: Callable, given: _Inputs, loop: Callable) -> tuple[Vector, _
     return ravel_pytree(y)[0], _Outputs(*outputs)
 
 
+def _run_frozen(primal_fn: Callable, given: _Inputs) -> tuple[Vector, _Outputs]:
+    return call_in_chunks(lambda given: _run(primal_fn, given, _PLAIN_LOOP), frozen(given))
+
+
 def _audited(given: _Inputs, x: Vector, outputs: _Outputs, hessian: Stationarity) -> _Outputs:
     status = audit(*frozen((hessian, given.solver, ravel_pytree(given.y0)[0], x)))
     succeeded = outputs.result == optx.RESULTS.successful
@@ -100,7 +105,7 @@ class Implicit(optx.AbstractAdjoint):
     ) -> PyTree:
         given = _Inputs(*inputs)
         problem, solver = given.problem, given.solver
-        x, outputs = _run(primal_fn, frozen(given), _PLAIN_LOOP)
+        x, outputs = _run_frozen(primal_fn, given)
         x0 = frozen(ravel_pytree(given.y0)[0])
         hessian = None
         if isinstance(solver, AbstractNewton):
@@ -108,7 +113,7 @@ class Implicit(optx.AbstractAdjoint):
         else:
             hessian = exact_hessian(frozen(problem), x, self.structure)
             outputs = _audited(given, x, outputs, hessian)
-        failed = outputs.result != optx.RESULTS.successful
+        failed = jnp.asarray(outputs.result != optx.RESULTS.successful)
         # A failure may end where the objective overflows, which would turn a masked zero to NaN.
         root = implicit_root(
             jnp.where(failed, x0, x),
@@ -156,7 +161,7 @@ class KStep(optx.AbstractAdjoint):
         problem, solver = given.problem, given.solver
         if isinstance(solver, AbstractNewton):
             keeping = given._replace(options={**given.options, "keep_steps": self.k})
-            x, outputs = _run(primal_fn, frozen(keeping), _PLAIN_LOOP)
+            x, outputs = _run_frozen(primal_fn, keeping)
             x0, search = ravel_pytree(given.y0)[0], outputs.state
             offset = jnp.where(search.line.accepted <= self.k, x0 - frozen(x0), 0)
             inputs = (solver, problem, given.options, search.legs, offset)

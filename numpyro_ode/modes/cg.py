@@ -33,7 +33,7 @@ def default_steps(size: int) -> int:
 
 
 class _State(NamedTuple):
-    count: Array
+    steps: Array
     x: Vector
     residual: Vector
     direction: Vector
@@ -93,7 +93,7 @@ def conjugate_gradients(
         return _State(count + 1, x, r, z + beta * p, source, new_square, length, stiffest, positive)
 
     end = lax.while_loop(
-        lambda state: (state.count < max_steps) & state.positive & ~converged(state),
+        lambda state: (state.steps < max_steps) & state.positive & ~converged(state),
         iterate,
         _State(jnp.array(0), 0 * b, b, z, b, first, first, jnp.zeros_like(first), jnp.array(True)),
     )

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.branch import if_any
+from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.forcing import Forecast
 from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive

@@ -108,7 +108,7 @@ class Laplace(eqx.Module):
     def log_marginal(self, log_joint: Float[ArrayLike, ""]) -> Float[Array, ""]:
         """Laplace's approximation of the integral of a density, given its log at the mode."""
         constant = self.flat_mode.size * float(np.log(2 * np.pi))
-        return log_joint + (constant - self.logdet_precision()) / 2
+        return (constant - self.logdet_precision()) / 2 + log_joint
 
     @eqx.filter_jit
     def sample(self, key: PRNGKeyArray, n: int) -> PyTree[Float[Array, "n ..."]]:

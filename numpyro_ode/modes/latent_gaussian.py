@@ -15,7 +15,7 @@ import optimistix as optx
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from numpyro_ode.modes.branch import if_any
+from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.derivatives import frozen
 from numpyro_ode.modes.forcing import Forecast
 from numpyro_ode.modes.latent_system import LARGEST_DIRECT, Factor, Matrix, iterate, roots, solve

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.branch import if_any
+from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.cg import Vector
 
 type Matrix = Float[Array, "size size"]

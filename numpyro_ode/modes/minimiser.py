@@ -56,7 +56,8 @@ def minimise(
     squares = isinstance(solver, optx.AbstractLeastSquaresSolver)
     # Python numbers would be compiled in as constants, afresh for every value.
     args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, args)
-    solution = (optx.least_squares if squares else optx.minimise)(
+    solve: Callable = optx.least_squares if squares else optx.minimise
+    solution = solve(
         objective,
         solver,
         x0,

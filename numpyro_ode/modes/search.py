@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from numpyro_ode.modes.branch import if_any
+from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.quadratic import (
     Context,
     Direction,

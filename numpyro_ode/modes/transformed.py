@@ -48,7 +48,7 @@ class Bounds(eqx.Module):
     def _map(self, function: Callable, tree: PyTree) -> PyTree[Array]:
         def apply(x: Array, lower: Array, upper: Array) -> Array:
             traced = any(isinstance(bound, jax.core.Tracer) for bound in (lower, upper))
-            if not traced and not np.all(np.less(lower, upper)):
+            if not traced and not np.all(np.asarray(lower) < np.asarray(upper)):
                 raise ValueError(f"`lower` must be below `upper`; got {lower} and {upper}.")
             lower, upper = (jnp.broadcast_to(b, x.shape).astype(x.dtype) for b in (lower, upper))
             low, high = jnp.isfinite(lower), jnp.isfinite(upper)

@@ -36,3 +36,28 @@ def test_prediction_from_a_failed_search_is_nan():
 
     draws = Predictive(predictor, {"a": jnp.array([2.0, -1.0])})(jax.random.key(0))
     np.testing.assert_allclose(draws["z.u"], [0.5, np.nan])
+
+
+def test_the_objective_may_solve_an_ode():
+    def rate(level):
+        def objective(k, _):
+            decayed = npo.ode.solve(lambda t, y, k: -k * y, 1.0, jnp.array([2.0]), k).ys[0]
+            return (decayed - level) ** 2
+
+        return npo.argmin("k", objective, 3.0)
+
+    found = jax.jit(jax.value_and_grad(rate))(0.25)
+    np.testing.assert_allclose(found, [np.log(4) / 2, -2], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_nuts_recovers_a_posterior_that_failures_truncate():
+    def truncated():
+        a = numpyro.sample("a", dist.Normal(1.0))
+        npo.argmin("z", lambda z, _: a * z**2 / 2 - z, 0.0)
+
+    with pytest.warns(UserWarning, match="'z' failed"):
+        posterior = npo.mcmc(truncated, progress=False).posterior
+    np.testing.assert_allclose(posterior["z"], 1 / posterior["a"])
+    assert posterior["a"].min() > 0
+    assert posterior["a"].mean() == pytest.approx(stats.truncnorm(-1, np.inf, 1).mean(), abs=0.1)
