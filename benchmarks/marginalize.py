@@ -12,7 +12,7 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
-import time
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +23,7 @@ import numpy as np
 from numpyro.infer.util import log_density
 
 import numpyro_ode as npo
+from numpyro_ode.sites.marginalize import conditional_of
 
 jax.config.update("jax_enable_x64", True)
 
@@ -49,31 +50,33 @@ def points_of(case, count):
 
 
 def measure(make, count, repeats):
+    """A cold search starts from the prior's centre, and a warm one from the mode at `theta`."""
     case = make()
     points = jax.device_put(list(points_of(case, count)))
-    marginal, detection = harness.timed(
-        npo.marginalize(case.model, case.sites).prepared, **case.data
+    marginal = npo.marginalize(case.model, case.sites)
+    prepared, detection = harness.timed(marginal.prepared, **case.data)
+
+    @jax.jit
+    @partial(jax.value_and_grad, has_aux=True)
+    def evaluate(theta, start):
+        value, trace = log_density(prepared.starting_at(start), (), case.data, {"theta": theta})
+        return value, conditional_of(trace).mode
+
+    def sweep(start):
+        for point in points[1:]:
+            evaluate(point, start)[1].block_until_ready()
+
+    cold = jax.device_put(np.full(case.latents, np.nan))
+    ((value, mode), gradient), first = harness.timed(
+        lambda: jax.block_until_ready(evaluate(points[0], cold))
     )
-
-    def compiled(model):
-        def density(theta):
-            return log_density(model, (), case.data, {"theta": theta})[0]
-
-        return jax.jit(jax.value_and_grad(density))
-
-    def sweep(function):
-        return [jax.block_until_ready(function(point)) for point in points[1:]]
-
-    start = time.perf_counter()
-    cold = compiled(marginal)
-    value, gradient = jax.block_until_ready(cold(points[0]))
-    setup = detection + time.perf_counter() - start
     return {
         "value": float(value),
         "gradient": np.asarray(gradient),
         "detection": detection,
-        "setup": setup,
-        "seconds": harness.best_time(sweep, cold, repeats=repeats) / count,
+        "setup": detection + first,
+        "cold": min(timeit.repeat(partial(sweep, cold), number=1, repeat=repeats)) / count,
+        "warm": min(timeit.repeat(partial(sweep, mode), number=1, repeat=repeats)) / count,
         "memory": harness.peak_memory(),
     }
 
@@ -105,10 +108,13 @@ def against_tmb(names):
         ours = in_fresh_process(measure, make, count, repeats)
         np.testing.assert_allclose(ours["value"], theirs["value"], rtol=1e-6)
         np.testing.assert_allclose(ours["gradient"], theirs["gradient"], rtol=1e-4, atol=1e-4)
-        times = (theirs["seconds"], ours["seconds"], theirs["setup"], ours["setup"])
-        ratio = harness.ratio(theirs["seconds"] / ours["seconds"], target)
-        rows.append([name, ratio, *map(harness.seconds, times), f"{ours['memory'] / 1e9:.2f} GB"])
-    header = ["Case", "Speed", "TMB", "Ours", "TMB's first", "Our first", "Our memory"]
+        row = [name, harness.seconds(theirs["seconds"])]
+        for start in ("warm", "cold"):
+            ratio = harness.ratio(theirs["seconds"] / ours[start], target)
+            row.append(f"{harness.seconds(ours[start])}, {ratio}")
+        setups = map(harness.seconds, (theirs["setup"], ours["setup"]))
+        rows.append([*row, *setups, f"{ours['memory'] / 1e9:.2f} GB"])
+    header = ["Case", "TMB", "Warm", "Cold", "TMB's first", "Our first", "Our memory"]
     harness.print_table(header, rows)
 
 
@@ -118,9 +124,9 @@ def scaling(names):
         make, sizes = SCALING[name]
         for size in sizes:
             ours = in_fresh_process(measure, partial(make, size), 2, 1)
-            times = map(harness.seconds, (ours["seconds"], ours["detection"], ours["setup"]))
+            times = map(harness.seconds, (ours["cold"], ours["detection"], ours["setup"]))
             rows.append([name, f"{size:,}", *times, f"{ours['memory'] / 1e9:.2f} GB"])
-    header = ["Case", "Size", "Value and gradient", "Detection", "First call", "Memory"]
+    header = ["Case", "Size", "Cold", "Detection", "First call", "Memory"]
     harness.print_table(header, rows)
 
 

@@ -16,7 +16,7 @@ from numpyro_ode.linalg.indexing import take
 
 
 class Columns(NamedTuple):
-    """They come first, in the factor's storage and in a padded vector: each pivot, then its column."""
+    """They come first in a padded vector, and in the storage, each one under its pivot."""
 
     pivots: Int[np.ndarray, " columns"]  # where each is stored
     owners: Int[np.ndarray, " stored"]  # the column of each stored value

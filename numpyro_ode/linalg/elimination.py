@@ -1,10 +1,10 @@
 """The plan of a sparse Cholesky factorisation, made once from the pattern with NumPy.
 
-Columns are eliminated in a fill-reducing order. The shortest go by a list of scalar updates.
-Above them, connected pieces of the elimination tree become dense *panels*: a few pivot columns, over those rows and the rows that the piece's top column
-reaches. Panels of about one height are padded to one shape and form a *stage*, which runs as a
-single loop over batches of independent panels. So the compiled program has a handful of loops,
-however large the matrix is.
+Columns are eliminated in a fill-reducing order. The shortest go by a list of scalar updates. Above
+them, connected pieces of the elimination tree become dense *panels*: a few pivot columns, over
+those rows and the rows that the piece's top column reaches. Panels of about one height are padded
+to one shape and form a *stage*, which runs as a single loop over batches of independent panels. So
+the compiled program has a handful of loops, however large the matrix is.
 """
 
 from typing import NamedTuple
