@@ -17,7 +17,7 @@ from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, Records, prepare_report
 from numpyro_ode.infer.search import Peak, survey
-from numpyro_ode.infer.starts import find_starts
+from numpyro_ode.infer.starts import count_starts, find_starts
 from numpyro_ode.infer.warn import collected_warnings, warn
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def laplace(
     draws: int = 1000,
     jacobian: bool = True,
     progress: bool = True,
-    starts: int = 16,
+    starts: int | None = None,
     init: Mapping[str, Any] | None = None,
     omit: Collection[str] = (),
     dims: Mapping[str, Sequence[str]] | None = None,
@@ -50,7 +50,7 @@ def laplace(
         jacobian: With `False` the mode is taken in the sites' own units, which gives the
             maximum-likelihood estimate under flat priors and a penalised one otherwise.
         progress: Whether to show the stage that the fit has reached.
-        starts: How many searches look for the mode.
+        starts: How many searches look for the mode: by default 16, or 8 for a marginal model.
         init: Values of some or all unknowns, from which one of the searches starts.
         omit: Sites and groups to leave out of the result.
         dims: Names for the axes of sites, beyond those that plates give.
@@ -61,7 +61,7 @@ def laplace(
         in the sites' own units, and `gaussian`, with the unconstrained `mode` and `covariance`.
         Its `attrs` include `log_evidence` and `pareto_k`.
     """
-    checks.check_counts(seed=(seed, 0), starts=(starts, 1))
+    checks.check_counts(seed=(seed, 0), starts=(1 if starts is None else starts, 1))
     checks.check_counts(draws=(draws, FEWEST_DRAWS if draws else 0))
     rng = np.random.default_rng(seed)
 
@@ -81,16 +81,22 @@ def laplace(
 
         bar.stage("search")
         points = find_starts(
-            Coordinates.non_centred(density, Effects()), evaluate, starts, init, rng
+            Coordinates.non_centred(density, Effects()),
+            evaluate,
+            count_starts(density, starts),
+            init,
+            rng,
         )
         found = survey(evaluate, points, precise=True)
         if found.stray and not found.modes:
             _refuse(layout, found.stray, points.scale)
         if found.stray:
             warn(
-                "The Gaussian is at a local mode: the density is as high or higher elsewhere, "
-                f"where it has no mode in {_culprits(layout, found.stray, points.scale)}. If the "
-                "model is hierarchical, integrate its effects out with `marginalize`."
+                "The Gaussian may be at a local mode. Another search reached a log density of "
+                f"{found.stray.point.log_density:.1f}, against "
+                f"{found.modes[0].point.log_density:.1f} here, and found no mode in "
+                f"{_culprits(layout, found.stray, points.scale)}. Use priors that rule that out, "
+                "or integrate any random effects out with `marginalize`."
             )
         checks.warn_of_modes(layout, found, "The Gaussian covers only one.")
         # An estimate is the highest mode. A posterior's main mode is the heaviest.

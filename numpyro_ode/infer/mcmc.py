@@ -10,13 +10,14 @@ from numpyro_ode.infer import checks
 from numpyro_ode.infer.checkpoint import Checkpoint
 from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.effects import read_priors, with_scaled
+from numpyro_ode.infer.effects import Effects, read_priors, with_scaled
+from numpyro_ode.infer.kept import Kept
 from numpyro_ode.infer.latents import judge_latents
 from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
 from numpyro_ode.infer.search import survey
-from numpyro_ode.infer.starts import find_starts
+from numpyro_ode.infer.starts import count_starts, find_starts
 from numpyro_ode.infer.warn import collected_warnings
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def mcmc(
     warmup: int | None = None,
     target_accept: float | None = None,
     max_tree_depth: int = 10,
-    starts: int = 16,
+    starts: int | None = None,
     init: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike | None = None,
     omit: Collection[str] = (),
@@ -59,7 +60,7 @@ def mcmc(
         target_accept: The mean acceptance probability that sets the step size. By default it is
             0.85, and rises to 0.95 and then 0.99 if trajectories diverge.
         max_tree_depth: A trajectory takes fewer than `2**max_tree_depth` steps.
-        starts: How many searches look for modes before the chains start.
+        starts: How many searches look for modes first: by default 16, or 8 for a marginal model.
         init: Values of some or all unknowns, from which one of those searches starts.
         checkpoint: A file that keeps every draw as it is made. The same call resumes from it.
         omit: Sites and groups to leave out of the result.
@@ -70,7 +71,12 @@ def mcmc(
         An ArviZ `DataTree`. Any warnings are also kept in its `attrs["warnings"]`. After Ctrl-C it
         has the draws so far, and `attrs["partial"]` is 1.
     """
-    checks.check_counts(seed=(seed, 0), chains=(chains, 1), draws=(draws, 1), starts=(starts, 1))
+    checks.check_counts(
+        seed=(seed, 0),
+        chains=(chains, 1),
+        draws=(draws, 1),
+        starts=(1 if starts is None else starts, 1),
+    )
     checks.check_counts(max_tree_depth=(max_tree_depth, 1))
     if warmup is not None:
         checks.check_counts(warmup=(warmup, 20))
@@ -93,10 +99,12 @@ def mcmc(
         checks.check_result_size(chains * draws, recorder.width)
         options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init)
         with Checkpoint(checkpoint, density, options) as saved:
-            effects, candidates = read_priors(density)
-            coordinates = Coordinates.non_centred(density, effects)
-            evaluate = coordinates.evaluator()
-            points = find_starts(coordinates, evaluate, max(starts, chains), init, rng)
+            effects, candidates = (Effects(), {}) if density.exact else read_priors(density)
+            searched = Kept(density) if density.exact else Coordinates.non_centred(density, effects)
+            evaluate = searched.evaluator()
+            points = find_starts(
+                searched, evaluate, max(count_starts(density, starts), chains), init, rng
+            )
             effects = with_scaled(effects, candidates, density, evaluate, points.points[0].position)
             coordinates = Coordinates.non_centred(density, effects)
             # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
@@ -118,6 +126,9 @@ def mcmc(
 
             bar.stage("warm-up", None if warmup is None else chains * warmup)
             states, metric = start_chains(evaluate, points, found, chains, rank, rng)
+            if isinstance(searched, Kept):
+                states = [state.at(searched.completed(state.point, rng)) for state in states]
+                metric = metric.padded(density.layout.size)
             settings = nuts.Settings(coordinates, metric, target_accept or _TARGETS[0])
             states, settings = warm_up(sampler, states, settings, warmup, at_mode=bool(found.modes))
             higher = _TARGETS[1:] if target_accept is None and warmup is None else ()
@@ -127,7 +138,11 @@ def mcmc(
         records, drawn = sampled.records, sampled.draws
         checks.warn_of_failures(density, drawn.failures, "trajectories")
         checks.warn_of_sampling(
-            density.layout, drawn, records.posterior, max_tree_depth, sampled.target_accept
+            density.whole if exact else density.layout,
+            drawn,
+            records.posterior,
+            max_tree_depth,
+            sampled.target_accept,
         )
         stats = {name: rows for name, rows in drawn._asdict().items() if rows is not None}
         quality = {} if exact else judge_latents(records.latents)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+_RIDGE = 1e-6
+
 
 class Metric(NamedTuple):
     """The factor `diag(scale) @ (I + axes @ diag(stretch - 1) @ axes.T)` of a covariance."""
@@ -21,6 +23,12 @@ class Metric(NamedTuple):
 
     def _stretched(self, vector: Any) -> Any:
         return vector + ((vector @ self.axes) * (self.stretch - 1)) @ self.axes.T
+
+    def padded(self, size: int) -> "Metric":
+        """The metric with further coordinates, which are independent and of unit scale."""
+        extra = size - len(self.scale)
+        scale = np.append(self.scale, np.ones(extra))
+        return Metric(scale, np.pad(self.axes, [(0, extra), (0, 0)]), self.stretch)
 
     @classmethod
     def diagonal(cls, scale: np.ndarray, rank: int) -> "Metric":
@@ -51,7 +59,7 @@ class Metric(NamedTuple):
         if 2 * count < size:
             basis = np.linalg.qr(np.vstack([draws, gradients]).T)[0]
             draws, gradients = draws @ basis, gradients @ basis
-        ridge = RIDGE * np.eye(basis.shape[1])
+        ridge = _RIDGE * np.eye(basis.shape[1])
         spread, information = (
             draws.T @ draws / count + ridge,
             gradients.T @ gradients / count + ridge,
@@ -69,9 +77,6 @@ class Metric(NamedTuple):
         metric = cls.diagonal(scale, rank)
         metric.axes[:, : len(keep)], metric.stretch[: len(keep)] = axes[:, keep], stretch[keep]
         return metric
-
-
-RIDGE = 1e-6
 
 
 def fisher_scale(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:

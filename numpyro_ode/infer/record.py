@@ -69,7 +69,7 @@ class Recorder:
         self, positions: np.ndarray, rng: np.random.Generator, placement: Placement = _DRAWN
     ) -> Records:
         """The records at positions with any leading axes, made on all cores."""
-        flat = positions.reshape(-1, positions.shape[-1])
+        flat = positions.reshape(math.prod(positions.shape[:-1]), positions.shape[-1])
         keys, table = random_keys(rng, len(flat)), Table(len(flat))
         step = min(self._capacity, -(-len(flat) // CORES))
 

@@ -104,27 +104,26 @@ def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: boo
     """Measure the curvature, climb on in the coordinates that it whitens, and repeat until level.
 
     Differences are accurate only once their steps suit the density's own scale in each direction.
-    A `precise` mode must show that they do, and that twice the step gives the same curvature.
+    A `precise` mode must show that they do, and that a longer step gives the same curvature.
     """
     factor = np.diag(scale * 0.01)
-    for _ in range(8 if precise else 3):
-        hessian = _curvature(evaluate, point, factor, _STEP)
-        curvatures, axes = np.linalg.eigh(hessian)
-        measured_with = factor
+    for attempt in range(8 if precise else 3):
+        bend = functools.partial(_bend, evaluate, point, central=attempt > 0)
+        with np.errstate(all="ignore"):
+            hessian = np.reshape(in_threads(bend, _STEP * factor.T), factor.shape) @ factor / _STEP
+        hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
+        curvatures, axes = np.linalg.eigh(hessian / 2 + hessian.T / 2)
         factor = factor @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-8))
         slope = factor.T @ point.gradient
         doubtful = (curvatures < 1e-8) | (np.abs(slope) > (0.002 if precise else 0.2))
         if precise:
-            doubtful |= np.abs(curvatures - 1) > 0.9
+            doubtful |= (np.abs(curvatures - 1) > 0.9) | (attempt == 0)
         if precise and not doubtful.any():
-            coarse = _curvature(evaluate, point, measured_with, 2 * _STEP)
-            doubtful = np.abs(np.diag(axes.T @ coarse @ axes) / curvatures - 1) > 0.2
-            if not doubtful.any():
-                # Richardson's extrapolation, and one Newton step for the last digits.
-                curvatures, axes = np.linalg.eigh((4 * hessian - coarse) / 3)
-                factor = measured_with @ axes / np.sqrt(curvatures)
-                polished = evaluate(point.position + factor @ (factor.T @ point.gradient), point)
-                point = polished if np.isfinite(polished.log_density) else point
+            longer = 3 * _STEP
+            bent = _bend(evaluate, point, longer * factor.sum(axis=1), central=True)
+            doubtful = ~(np.abs(factor.T @ bent / longer - 1) < 0.3)
+            polished = evaluate(point.position + factor @ slope, point)  # For the last digits.
+            point = polished if np.isfinite(polished.log_density) else point
             break
         if not doubtful.any():
             break
@@ -142,19 +141,14 @@ def _climb_on(evaluate: Evaluate, point: Point, factor: np.ndarray, gain: float)
     return climb(evaluate, point, factor, gain, steps=300)
 
 
-def _curvature(evaluate: Evaluate, point: Point, factor: np.ndarray, step: float) -> np.ndarray:
-    """`factor.T @ H @ factor` for the negative Hessian `H`, by central differences."""
-
-    def column(direction: np.ndarray) -> np.ndarray:
-        for size in step * 0.01 ** np.arange(4):  # Shorter steps, if the density ends close by.
-            ahead, behind = (evaluate(point.position + s * direction, point) for s in (size, -size))
-            if np.isfinite(ahead.log_density + behind.log_density):
-                return (behind.gradient - ahead.gradient) / (2 * size)
-        return np.zeros_like(direction)
-
-    with np.errstate(all="ignore"):
-        hessian = np.nan_to_num(np.array(in_threads(column, factor.T)) @ factor, posinf=0, neginf=0)
-    return (hessian + hessian.T) / 2
+def _bend(evaluate: Evaluate, point: Point, step: np.ndarray, *, central: bool) -> np.ndarray:
+    """The negative Hessian times `step`, by differences of the gradient."""
+    for share in 0.01 ** np.arange(4):  # Shorter steps, if the density ends close by.
+        ahead = evaluate(point.position + share * step, point)
+        behind = evaluate(point.position - share * step, point) if central else point
+        if np.isfinite(ahead.log_density + behind.log_density):
+            return (behind.gradient - ahead.gradient) / (2 * share if central else share)
+    return np.zeros_like(step)
 
 
 def _belongs(point: Point, mode: Peak) -> bool:

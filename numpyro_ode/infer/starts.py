@@ -9,7 +9,8 @@ import numpy as np
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.coordinates import Coordinates
-from numpyro_ode.infer.density import Evaluate, Point, random_keys
+from numpyro_ode.infer.density import Density, Evaluate, Point, random_keys
+from numpyro_ode.infer.kept import Kept
 from numpyro_ode.infer.layout import in_words, label
 from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.status import Status
@@ -26,7 +27,7 @@ class Starts(NamedTuple):
 
 
 def find_starts(
-    coordinates: Coordinates,
+    coordinates: Coordinates | Kept,
     evaluate: Evaluate,
     count: int,
     init: Mapping[str, Any] | None,
@@ -38,8 +39,8 @@ def find_starts(
     absurd, so some are pulled towards its median, and some lie in (-2, 2) as in Stan. The
     first start has the values of `init`, if there are any.
     """
-    given = coordinates.density.unconstrain(init) if init else None
     points: list[Point] = []
+    first: list[Point] = []
     for attempt in range(_ATTEMPTS):
         drawn = map(coordinates.density.draw_prior, random_keys(rng, _PRIOR_DRAWS))
         draws = np.array(list(map(coordinates.whiten, drawn)))
@@ -48,8 +49,15 @@ def find_starts(
         low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
         spread = np.where(high > low, (high - low) / 2, 1.0)
         near = centre + box * np.minimum(spread, 1.0) / 2**attempt
+        if init and not first:
+            given = coordinates.density.unconstrain(init)
+            position = np.where(np.isnan(given), coordinates.place(centre), given)
+            first = [evaluate(coordinates.whiten(position))]
+            if not np.isfinite(first[0].log_density):
+                _explain(coordinates, first, "The model has no density at `init`.")
+        wanted = count - len(first)
         families = [draws, (draws + centre) / 2, near, draws[::-1], rng.permuted(box) / 2**attempt]
-        candidates = [families[i % 5][i // 5 % _PRIOR_DRAWS] for i in range(4 * count)]
+        candidates = [families[i % 5][i // 5 % _PRIOR_DRAWS] for i in range(4 * wanted)]
         tried = in_threads(evaluate, candidates)
         points += [point for point in tried if np.isfinite(point.log_density)]
         for point in tried:
@@ -57,19 +65,19 @@ def find_starts(
                 # Times may depend on the unknowns, and then only some positions are at fault.
                 if status.is_mistake and not (points and status is Status.BAD_TIMES):
                     _explain(coordinates, [point])
-        if len(points) >= count:
+        if len(points) >= wanted:
             break
-    if not points:
+    if not first + points:
         _explain(coordinates, tried)
-    points.sort(key=lambda point: -point.log_density)
-    if given is not None:
-        rest = coordinates.place(points[0].position)
-        points.insert(0, evaluate(coordinates.whiten(np.where(np.isnan(given), rest, given))))
-        if not np.isfinite(points[0].log_density):
-            _explain(coordinates, points[:1], "The model has no density at `init`.")
+    points = first + sorted(points, key=lambda point: -point.log_density)
     # A vague prior says little about scale, and a step of its size would overflow.
     size = np.median(np.abs([point.position for point in points[:count]]), axis=0)
     return Starts(points[:count], np.minimum(spread, np.maximum(size, 1.0)))
+
+
+def count_starts(density: Density, starts: int | None) -> int:
+    """The default is lower where each evaluation holds a search of its own."""
+    return starts or (8 if density.marginal else 16)
 
 
 def causes(failures: np.ndarray) -> list[Status]:
@@ -79,7 +87,7 @@ def causes(failures: np.ndarray) -> list[Status]:
 
 
 def _explain(
-    coordinates: Coordinates,
+    coordinates: Coordinates | Kept,
     failed: list[Point],
     opening: str = "No starting point has a finite density.",
 ) -> NoReturn:

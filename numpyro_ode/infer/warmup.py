@@ -51,7 +51,7 @@ def start_chains(
     else:
         steepness = np.mean([np.abs(point.gradient) for point in points], axis=0)
         metric = Metric.diagonal(starts.scale / np.sqrt(1 + starts.scale * steepness), rank)
-    step_size = len(starts.scale) ** -0.25 * (1.0 if found.modes else 0.3)
+    step_size = (1 + len(starts.scale)) ** -0.25 * (1.0 if found.modes else 0.3)
     keys = random_keys(rng, count)
     return [Chain.start(*pair, step_size) for pair in zip(points, keys, strict=True)], metric
 

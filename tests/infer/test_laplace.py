@@ -40,7 +40,7 @@ def test_the_jacobian_moves_the_mode_and_draws_keep_their_constraint():
 
     fit = npo.laplace(model, progress=False)
     assert fit.estimate.p == pytest.approx(7 / 11, rel=1e-7)
-    assert np.sqrt(fit.gaussian.covariance.item()) == pytest.approx(0.626783, rel=1e-6)
+    assert np.sqrt(fit.gaussian.covariance.item()) == pytest.approx(0.626783, rel=1e-5)
     assert special.logit(fit.posterior.p).std() == pytest.approx(0.626783, rel=0.1)
     fit = npo.laplace(model, jacobian=False, progress=False)
     assert fit.estimate.p == pytest.approx(2 / 3, rel=1e-7)

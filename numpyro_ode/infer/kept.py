@@ -1,0 +1,38 @@
+"""Searching only the kept sites of a marginal model that is sampled exactly."""
+
+import numpy as np
+
+from numpyro_ode.infer.density import Density, Evaluate, Point
+from numpyro_ode.infer.latents import NOISE
+
+
+class Kept:
+    """The positions at which the latents are at their mode. There the density is the marginal's.
+
+    It serves a search as `Coordinates` do.
+    """
+
+    def __init__(self, density: Density) -> None:
+        self.density = density
+        (self._latents,) = density.layout.shapes[NOISE]
+
+    def whiten(self, position: np.ndarray) -> np.ndarray:
+        return position[: -self._latents]
+
+    def place(self, kept: np.ndarray) -> np.ndarray:
+        return np.append(kept, np.zeros(self._latents))
+
+    def evaluator(self) -> Evaluate:
+        evaluate = self.density.evaluator()
+
+        def evaluate_kept(kept: np.ndarray, near: Point | None = None) -> Point:
+            point = evaluate(self.place(kept), near)
+            return point._replace(position=kept, gradient=point.gradient[: len(kept)])
+
+        return evaluate_kept
+
+    def completed(self, kept: Point, rng: np.random.Generator) -> Point:
+        """The whole position, with the latents drawn from their Gaussian if the model allows."""
+        evaluate = self.density.evaluator()
+        point = evaluate(np.append(kept.position, rng.standard_normal(self._latents)))
+        return point if np.isfinite(point.log_density) else evaluate(self.place(kept.position))
