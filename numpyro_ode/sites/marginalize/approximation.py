@@ -65,6 +65,10 @@ def approximate(options: Options, integrand: Integrand, start: Vector) -> Approx
         (~jnp.isfinite(log_peak + log_volume), Status.NOT_FINITE),
     ]:
         status = jnp.where(happened & (status == Status.OK), outcome.value, status)
+    # A likelihood can swallow a failed solve's NaN, and then no group can be singled out.
+    solves_failed = jnp.array([jnp.any(inner != Status.OK) for inner in report.statuses.values()])
+    unnoticed = jnp.any(solves_failed) & jnp.all(status == Status.OK)
+    status = jnp.where(unnoticed, Status.NOT_FINITE.value, status)
     status = jnp.where(report.is_wrong, Status.WRONG_STRUCTURE.value, status)
 
     is_ok = status == Status.OK

@@ -56,7 +56,7 @@ class Integrand(eqx.Module):
 
     def expand(self, x: Vector, fisher: bool) -> tuple[Expansion, Report]:
         expansion, statuses, push = self._expand(x, fisher)
-        return expansion, Report(statuses, self._audit(*frozen((expansion, push))))
+        return expansion, Report(statuses, self._audit(*frozen((expansion, push)), bool(statuses)))
 
     def _expand(self, x: Vector, fisher: bool) -> tuple[Expansion, dict, _Push]:
         terms, gradient, push = self._fisher(x) if fisher else self._exact(x)
@@ -100,12 +100,13 @@ class Integrand(eqx.Module):
         _, exact = jax.linearize(jax.grad(Function.trace(others, x)), x)
         return terms, -slope, jax.tree_util.Partial(_fisher_product, forward, exact, weights)
 
-    def _audit(self, expansion: Expansion, push: _Push) -> Bool[Array, ""]:
+    def _audit(self, expansion: Expansion, push: _Push, has_solves: bool) -> Bool[Array, ""]:
         """Compare the assembled curvature, and the sums by group, with one product more."""
         structure, grouping = self.plan.structure, self.plan.grouping
         _, gradient, curvature = expansion
         diagonal = jnp.abs(curvature.diagonal())
-        tolerance = max(1e-6, 1e4 * float(jnp.finfo(gradient.dtype).eps))
+        # Adaptive solves make the products linear only to within their own tolerance.
+        tolerance = max(1e-3 if has_solves else 1e-6, 1e4 * float(jnp.finfo(gradient.dtype).eps))
         wrong = [jnp.zeros((), bool)]
         if self.plan.idle.any():
             wrong.append((jnp.abs(diagonal - 1) > tolerance) & self.plan.idle)

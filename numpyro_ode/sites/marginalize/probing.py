@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +63,11 @@ def trace_exploration(call: Call, survey: Survey, given: dict, owner: Hashable) 
             if name in latents:
                 x = weight * centre(site, latents[name].transform(site)) + own_part(site, parts)
                 return latents[name].value(site, x)
+            if site["fn"].support.is_discrete:
+                raise ValueError(
+                    f"Site '{name}' is discrete and has no data. If it is an observation, pass its "
+                    "data. Otherwise sum it out, as `MixtureSameFamily` does."
+                )
             return transform_of(site)(shaken(name, weight * centre(site, transform_of(site))))
 
         return read_terms(trace_alone(call, choose), survey, offsets, idle, fisher=False)
@@ -100,8 +105,8 @@ class Probes:
             if self._points and seed >= len(_POINTS):
                 break
             arguments = _arguments(point, seed, size)
-            gradient, push, terms = self._at(arguments, self.sizes)
-            if fault := self._fault(push, terms):
+            gradient, push, *findings = self._at(arguments, self.sizes)
+            if fault := _fault(*findings):
                 faults.append(fault)
             else:
                 self._points.append(arguments)
@@ -142,33 +147,31 @@ class Probes:
         count, blocks = labels.max() + 1, []
         for first in range(0, max(count, 1), _BATCH):
             probes = np.where(labels == np.arange(first, first + _BATCH)[:, None], values, 0)
-            hits = [np.asarray(self._multiply(push, probes)[which]) for _, push in self._linear]
+            hits = [np.asarray(self._multiply(which, push, probes)) for _, push in self._linear]
             blocks.append(sparse.csr_array(np.any(hits, axis=0)[: count - first]))
         return sparse.csr_array(sparse.vstack(blocks).T)
 
-    def _fault(self, push: Any, terms: Terms) -> str | None:
-        for name, statuses in terms.statuses.items():
-            if (worst := np.max(np.asarray(statuses), initial=0)) != Status.OK:
-                return f"'{name.removesuffix('_status')}' fails. {Status(worst).advice}"
-        # A product with zero is nonzero only if it is NaN.
-        spoiled = np.asarray(self._multiply(push, np.zeros((_BATCH, self.size), self._dtype))[0])
-        for (name, _), logs in terms.logs.items():
-            if not np.all(np.isfinite(np.asarray(logs))):
-                return f"site '{name}' is NaN or impossible. Check its data for missing values."
-        return "a second derivative is not finite." if spoiled.any() else None
+
+def _fault(terms: Terms, is_smooth: Array) -> str | None:
+    for name, statuses in terms.statuses.items():
+        if (worst := int(np.max(np.asarray(statuses), initial=0))) != Status.OK:
+            return f"'{name.removesuffix('_status')}' fails. {Status(worst).advice}"
+    for (name, _), logs in terms.logs.items():
+        if not np.all(np.isfinite(np.asarray(logs))):
+            return f"site '{name}' is NaN or impossible. Check its data for missing values."
+    return None if is_smooth else "a second derivative is not finite."
 
 
 @cache
 def _programs(is_small: bool) -> tuple[Callable, Callable]:
     options = {"xla_backend_optimization_level": 0} if is_small else {}
-    return jax.jit(_linearise, compiler_options=options), jax.jit(
-        _multiply, compiler_options=options
-    )
+    jit = partial(jax.jit, compiler_options=options)
+    return jit(_linearise), jit(_multiply, static_argnums=0)
 
 
 def _linearise(
     exploration: Function, weights: dict, point: tuple, idle: Array, offsets: Array
-) -> tuple[Array, Any, Terms]:
+) -> tuple[Array, Any, Terms, Array]:
     def weighted(offsets: Array) -> tuple[Array, Terms]:
         terms = exploration(point, idle, offsets)
         return sum(weights[key] * jnp.sum(logs) for key, logs in terms.logs.items()), terms
@@ -178,8 +181,8 @@ def _linearise(
         return (gradient, flatten(terms.logs)), terms
 
     (gradient, _), push, terms = jax.linearize(slopes, offsets, has_aux=True)
-    return gradient, push, terms
+    return gradient, push, terms, jnp.all(jnp.isfinite(gradient + push(jnp.ones_like(offsets))[0]))
 
 
-def _multiply(push: Any, probes: Float[Array, "batch size"]) -> tuple[Array, Array]:
-    return jax.tree.map(lambda product: product != 0, jax.vmap(push)(probes))
+def _multiply(which: int, push: Any, probes: Float[Array, "batch size"]) -> Bool[Array, "batch _"]:
+    return jax.vmap(push)(probes)[which] != 0

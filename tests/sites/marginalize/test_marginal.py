@@ -174,7 +174,7 @@ def test_svi_estimates_a_param():
 def troubled(trouble):
     def model():
         z = numpyro.sample("z", dist.Normal())
-        numpyro.deterministic("derived", z + 1)
+        numpyro.deterministic("derived", z + numpyro.sample("w", dist.Normal()))
         numpyro.sample("y", dist.Normal(z), obs=1.0)
         trouble(z)
 
@@ -188,10 +188,15 @@ def stepping(previous, _):
 @pytest.mark.parametrize(
     ("sites", "trouble", "message"),
     [
-        ("zz", id, r"'zz' is not in the model.*\['z'\]"),
+        ("zz", id, r"'zz' is not in the model.*\['z', 'w'\]"),
         ("y", id, "'y' is observed"),
         ("derived", id, "'derived' is a `deterministic` site"),
         ("k", lambda z: numpyro.sample("k", dist.Poisson(1.0)), "'k' is discrete"),
+        (
+            ["z", "w"],
+            lambda z: numpyro.sample("k", dist.Poisson(z**2)),
+            "'k' is discrete and has no data",
+        ),
         ("z", lambda z: numpyro.plate("rows", 9, subsample_size=3), "'rows' subsamples"),
         ("z", lambda z: numpyro.sample("b", dist.Uniform(z, z + 1)), "support of site 'b' depends"),
         ("z", lambda z: scan(stepping, z, None, 3, reverse=True), "'state'.*reverse=True"),

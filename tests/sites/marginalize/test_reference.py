@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro.infer.util import log_density
 
 import numpyro_ode as npo
 
@@ -105,3 +106,31 @@ def test_quadrature_matches_lme4(reference, density):
     value, gradient = evaluate(theta=np.append(lme4["beta"], np.log(lme4["sd"])))
     np.testing.assert_allclose(value, lme4["loglik"], atol=1e-6)
     np.testing.assert_allclose(gradient["theta"], 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_gaussian_process_hyperparameters_match_stan(reference, centred):
+    folder = reference / "gp_pois_regr"
+    data = json.loads((folder / "data.json").read_text())
+    answers = json.loads((folder / "reference.json").read_text())["parameters"]
+    squares = np.subtract.outer(data["x"], data["x"]) ** 2
+
+    def model():
+        rho = numpyro.sample("rho", dist.Gamma(25, 4))
+        alpha = numpyro.sample("alpha", dist.HalfNormal(2))
+        root = jnp.linalg.cholesky(alpha**2 * jnp.exp(-squares / (2 * rho**2)) + 1e-10 * np.eye(11))
+        if centred:
+            f = numpyro.sample("z", dist.MultivariateNormal(np.zeros(11), scale_tril=root))
+        else:
+            f = root @ numpyro.sample("z", dist.Normal(np.zeros(11)))
+        numpyro.sample("k", dist.Poisson(jnp.exp(f)), obs=np.array(data["k"]))
+
+    rho, alpha = np.meshgrid(np.linspace(3, 9, 25), np.linspace(0.8, 8, 25))
+    grid, marginal = {"rho": rho.ravel(), "alpha": alpha.ravel()}, npo.marginalize(model, "z")
+    log_densities = jax.lax.map(lambda point: log_density(marginal, (), {}, point)[0], grid)
+    assert np.all(np.isfinite(log_densities))
+    weights = jax.nn.softmax(log_densities)
+    for name, values in grid.items():
+        mean, sd = weights @ values, np.sqrt(np.cov(values, aweights=weights, ddof=0))
+        np.testing.assert_allclose(mean, answers[name]["mean"], atol=0.05 * answers[name]["sd"])
+        np.testing.assert_allclose(sd, answers[name]["sd"], rtol=0.05)
