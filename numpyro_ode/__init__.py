@@ -6,15 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpyro_ode import linalg, modes, ode
     from numpyro_ode.infer import laplace, mcmc
+    from numpyro_ode.ode import Doses
     from numpyro_ode.sites.argmin import argmin
     from numpyro_ode.sites.marginalize import marginalize
     from numpyro_ode.sites.odeint import odeint
     from numpyro_ode.status import Status
 
-__all__ = ["Status", "argmin", "laplace", "linalg", "marginalize", "mcmc", "modes", "ode", "odeint"]
+__all__ = [
+    "Doses",
+    "Status",
+    "argmin",
+    "laplace",
+    "linalg",
+    "marginalize",
+    "mcmc",
+    "modes",
+    "ode",
+    "odeint",
+]
 
 # Names load on first use, so that the plain layers never pay for NumPyro, BlackJAX or ArviZ.
 _HOMES = {
+    "Doses": "ode",
     "Status": "status",
     "argmin": "sites.argmin",
     "laplace": "infer",

@@ -16,6 +16,8 @@ class Status(IntEnum):
     NOT_CONVERGED = 7
     NOT_A_MINIMUM = 8
     WRONG_STRUCTURE = 9
+    BAD_DOSE = 10
+    NO_STEADY_STATE = 11
 
     @property
     def advice(self) -> str:
@@ -52,6 +54,15 @@ _ADVICE = {
     ),
     Status.BAD_SUBJECT: "An entry of `subject` is negative, or not below the number of subjects.",
     Status.WRONG_JACOBIAN: "`rhs_jacobian` disagrees with the derivative of `rhs`.",
+    Status.BAD_DOSE: (
+        "A dose is before `t0`, has no such compartment or subject, or has a lag, rate, duration "
+        "or bioavailability that is negative or NaN; or a steady state's lag and infusion last "
+        "more than five intervals. Give these parameters priors on the positive numbers."
+    ),
+    Status.NO_STEADY_STATE: (
+        "Repeating a dose leads to no steady state: elimination is saturated, or a state only "
+        "accumulates or is conserved. Leave such states out, or write the doses out in full."
+    ),
     Status.NOT_CONVERGED: (
         "The search for a mode did not converge. Raise `max_steps`, start closer, or check that "
         "the objective is bounded below."

@@ -1,12 +1,14 @@
 """How large an error each entry may have, in terms that do not depend on the user's units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 # An entry keeps its relative accuracy until it has fallen to this fraction of its peak.
 DEPTH = 1e-6
+# Marks a state for which no `atol` was given.
+DEFAULT_ATOL = -1.0
 # Rounding errors, in machine epsilons of the largest entry; and the most that they add up to.
 _NOISE, _NOISE_PEAK = 1e2, 1e6
 # After this many rejections in a row, a shorter step is not what an entry needs.
@@ -19,6 +21,19 @@ class Tolerance(NamedTuple):
     rtol: Float[Array, ""]
     atol: Float[Array, " n"] | None = None
     depth: Float[Array, ""] | float = DEPTH
+
+    def padded(self, extra: int) -> "Tolerance":
+        """With the default for so many further states."""
+        if self.atol is None:
+            return self
+        return self._replace(atol=jnp.pad(self.atol, (0, extra), constant_values=DEFAULT_ATOL))
+
+    def absolute(self, default: Any) -> Array:
+        return (
+            default
+            if self.atol is None
+            else jnp.where(self.atol == DEFAULT_ATOL, default, self.atol)
+        )
 
 
 class Gauge(NamedTuple):
@@ -53,7 +68,7 @@ def allowed_error(
     is_noise = gauge.noisy & (peak < _NOISE_PEAK * rounding)
     floor = jnp.where(is_noise, jnp.maximum(floor, _NOISE * rounding), floor)
     if tolerance.atol is not None:
-        floor = with_states(floor, tolerance.atol)
+        floor = with_states(floor, tolerance.absolute(states(floor)))
     return tolerance.rtol * jnp.maximum(size, magnitude) + floor + 1e4 * info.tiny
 
 
@@ -61,7 +76,9 @@ def resolved_depth(tolerance: Tolerance, peak: Array) -> Array | float:
     """The fraction of its peak down to which a derivative is resolved: as deep as any state."""
     if tolerance.atol is None:
         return tolerance.depth
-    depths = tolerance.atol / (tolerance.rtol * states(peak) + jnp.finfo(peak.dtype).tiny)
+    depths = tolerance.absolute(jnp.inf) / (
+        tolerance.rtol * states(peak) + jnp.finfo(peak.dtype).tiny
+    )
     return jnp.minimum(tolerance.depth, jnp.min(depths))
 
 
@@ -82,7 +99,7 @@ def keep_sign(y: Array, gauge: Gauge, tolerance: Tolerance) -> Array:
     """
     extreme, value = states(gauge.extreme), states(y)
     default = tolerance.rtol * tolerance.depth * abs(extreme)
-    within = abs(value) < 10 * (default if tolerance.atol is None else tolerance.atol)
+    within = abs(value) < 10 * tolerance.absolute(default)
     return with_states(y, jnp.where(within & (extreme != 0), jnp.copysign(value, extreme), value))
 
 

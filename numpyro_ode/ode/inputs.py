@@ -1,22 +1,14 @@
-"""From the caller's pytrees and functions to plain arrays, with an early error for each mistake."""
+"""The caller's arrays, with an early error for each mistake."""
 
-import math
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from numpyro_ode.ode.control import Tolerance
 from numpyro_ode.ode.rows import time_faults
-from numpyro_ode.ode.traced import Traced, trace
-
-DEFAULT_RTOL = 1e-6
 
 
 def is_traced(*values: Any) -> bool:
@@ -54,84 +46,17 @@ def cast(name: str, value: Any, dtype: np.dtype) -> Any:
     return value.astype(dtype)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How a pytree state lies in a flat vector."""
-
-    tree: Any
-    shapes: tuple[tuple[int, ...], ...]
-
-    @property
-    def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
-
-    def unravel(self, flat: Array) -> PyTree[Array]:
-        """Unpack the last axis."""
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        leaves = [
-            flat[..., end - math.prod(shape) : end].reshape(flat.shape[:-1] + shape)
-            for end, shape in zip(ends, self.shapes, strict=True)
-        ]
-        return jax.tree.unflatten(self.tree, leaves)
-
-    def ravel(self, rates: PyTree[Array]) -> Array:
-        """Pack what `rhs` returned."""
-        if self.tree.num_nodes == 1 and isinstance(rates, list | tuple):
-            rates = jnp.asarray(rates)
-        leaves, tree = jax.tree.flatten(rates)
-        shapes = tuple(map(jnp.shape, leaves))
-        if (tree, shapes) != (self.tree, self.shapes):
-            raise ValueError(
-                "`rhs` must return the same structure and shape as the state, "
-                f"{jax.tree.unflatten(self.tree, self.shapes)}, but it returned "
-                f"{jax.tree.unflatten(tree, shapes)}."
-            )
-        if any(map(jnp.iscomplexobj, leaves)):
-            raise TypeError("`rhs` returned complex numbers; split them into two real states.")
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+def check_ranks(ts: Any, t0: Any, breaks: Any, population: bool) -> None:
+    if ts.ndim != 1:
+        raise ValueError(f"`ts` must be a vector of times, but its shape is {ts.shape}.")
+    if t0.ndim > population or not 1 <= breaks.ndim <= 1 + population:
+        raise ValueError(
+            "`t0` must be a number and `breaks` a vector, each with one more leading axis at most "
+            f"under `subject=`, but their shapes are {t0.shape} and {breaks.shape}."
+        )
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """`args`, split into the arrays that the integrator carries and all the rest."""
-
-    arrays: PyTree
-    static: PyTree
-
-    @classmethod
-    def split(cls, args: PyTree, dtype: np.dtype) -> "Arguments":
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, float) or hasattr(leaf, "__array__"):
-                leaf = as_array(leaf)
-                return cast("args", leaf, dtype) if leaf.dtype.kind == "f" else leaf
-            return leaf
-
-        return cls(*eqx.partition(jax.tree.map(convert, args), eqx.is_array))
-
-    def rebuild(self, leaves: tuple[Array, ...]) -> PyTree:
-        return eqx.combine(jax.tree.unflatten(jax.tree.structure(self.arrays), leaves), self.static)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Traces functions of `(t, y, args)` as functions of one subject's plain arrays."""
-
-    layout: Layout
-    arguments: Arguments
-    arg_types: tuple[jax.ShapeDtypeStruct, ...]
-    dtype: np.dtype
-    closed: list[Any]
-
-    def trace(self, fn: Callable[..., Any], pack: Callable[[Any], list[Array]]) -> Traced:
-        def flat(t: Array, y: Array, *leaves: Array) -> list[Array]:
-            value = fn(t, self.layout.unravel(y), self.arguments.rebuild(leaves))
-            return [array.astype(self.dtype) for array in pack(value)]
-
-        t, y = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in [(), (self.layout.size,)])
-        return trace(flat, (t, y, *self.arg_types), self.closed)
-
-
-def count_subjects(subject: Any, inputs: dict[str, PyTree]) -> int:
+def count_subjects(subject: Any, inputs: dict[str, PyTree], least: int) -> int:
     """The common length of the leading axes of `inputs`, checked against `subject`."""
     lengths = {
         name + jax.tree_util.keystr(path): leaf.shape
@@ -139,11 +64,11 @@ def count_subjects(subject: Any, inputs: dict[str, PyTree]) -> int:
         for path, leaf in jax.tree.leaves_with_path(tree)
         if leaf.ndim > 0
     }
-    needed = 1
+    needed = least
     if not is_traced(subject) and subject.size > 0:
         if np.min(np.asarray(subject)) < 0:
             raise ValueError("`subject` has a negative entry; it must be a zero-based index.")
-        needed = int(np.max(np.asarray(subject))) + 1
+        needed = max(least, int(np.max(np.asarray(subject))) + 1)
     counts = {shape[0] for shape in lengths.values()}
     if len(counts) > 1 or needed > min(counts, default=needed):
         likely = [count for count in counts if count >= needed]
@@ -191,31 +116,3 @@ def check_times(ts: Any, t0: Any, subject: Any, breaks: Any) -> None:
         if rows.any():
             row = int(np.argmax(rows))
             raise ValueError(f"The time ts[{row}] = {ts[row]} {fault}.")
-
-
-def choose_tolerance(
-    rtol: float | None, atol: PyTree, layout: Layout, dtype: np.dtype
-) -> Tolerance:
-    least = 50 * float(np.finfo(dtype).eps)
-    if rtol is not None and not 0 < rtol < 1:
-        raise ValueError(f"`rtol` must lie between 0 and 1, not {rtol}.")
-    if rtol is not None and rtol < least:
-        remedy = " Turn on float64 with `numpyro.enable_x64()`." if dtype == np.float32 else ""
-        message = f"{dtype} cannot reach rtol={rtol:g}, so {least:.1e} is used.{remedy}"
-        warnings.warn(message, stacklevel=4)
-    relative = np.asarray(max(rtol or DEFAULT_RTOL, least), dtype)
-    if atol is None:
-        return Tolerance(relative)
-    try:
-        parts = (
-            layout.tree.flatten_up_to(atol)
-            if not np.isscalar(atol)
-            else [atol] * len(layout.shapes)
-        )
-        pairs = zip(parts, layout.shapes, strict=True)
-        absolute = np.concatenate([np.broadcast_to(part, shape).ravel() for part, shape in pairs])
-    except ValueError as error:
-        raise ValueError("`atol` must be a number, or have the shape of the state.") from error
-    if not np.all(np.isfinite(absolute) & (absolute >= 0)):
-        raise ValueError(f"`atol` must be finite and not negative, but it is {atol}.")
-    return Tolerance(relative, absolute.astype(dtype))

@@ -48,8 +48,13 @@ def sort_rows(
     subject: Int[Array, " rows"],
     t0: Float[Array, " subjects"],
     edges: Float[Array, "*subjects events"],
+    ranks: Int[Array, "*subjects events"],
+    faults: Int[Array, " subjects"],
 ) -> tuple[Rows, Int[Array, " rows"]]:
-    """The sorted rows, and the place of each of the caller's rows among them."""
+    """The sorted rows, and the place of each of the caller's rows among them.
+
+    An event at a row's own time comes before it if the event's rank is at most the row's number.
+    """
     count, numbers = len(t0), jnp.arange(len(ts), dtype=jnp.int32)
     stray = jnp.any((subject < 0) | (subject >= count))
     subject = jnp.clip(subject, 0, count - 1)
@@ -65,13 +70,14 @@ def sort_rows(
     order, owner, places = lax.cond(in_order, lambda: (numbers, subject, numbers), sort)
 
     def precedes(event: Array) -> Array:
-        return (edges[owner, event] if edges.ndim > 1 else edges[event]) < lax.stop_gradient(times)
+        index = (owner, event) if edges.ndim > 1 else event
+        return (edges[index] < times) | ((edges[index] == times) & (ranks[index] <= order))
 
     times = ts[order]
     segment = count_leading(precedes, edges.shape[-1], times.shape)
     starts = jnp.pad(jnp.cumsum(_count_by_subject(jnp.ones_like(subject), subject, count)), (1, 0))
-    bad_times = (_count_by_subject(faulty, subject, count) > 0) | jnp.isnan(edges).any(axis=-1)
-    status = jnp.where(stray, Status.BAD_SUBJECT, jnp.where(bad_times, Status.BAD_TIMES, Status.OK))
+    bad_times = _count_by_subject(faulty, subject, count) > 0
+    status = jnp.where(stray, Status.BAD_SUBJECT, jnp.where(bad_times, Status.BAD_TIMES, faults))
     return Rows(times, owner, segment, starts, status.astype(jnp.int32)), places
 
 

@@ -8,17 +8,18 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from numpyro_ode.ode import inputs
+from numpyro_ode.ode import inputs, jacobians
 from numpyro_ode.ode.control import Tolerance
-from numpyro_ode.ode.derivative import solve_rows
-from numpyro_ode.ode.methods import choose_method
-from numpyro_ode.ode.problem import Outcome, Problem, Stats
-from numpyro_ode.ode.rows import sort_rows
-from numpyro_ode.ode.system import BREAKS, EDGES, EVENTS, T0, Params, System, substitute
+from numpyro_ode.ode.dosing.doses import Design, Doses
+from numpyro_ode.ode.dosing.steady import steady_levels
+from numpyro_ode.ode.prepare import prepare, unpack_design
+from numpyro_ode.ode.problem import Problem, Stats
+from numpyro_ode.ode.signature import Layout
+from numpyro_ode.ode.system import Params, substitute
+from numpyro_ode.ode.timeline import solve_at
 from numpyro_ode.status import Status
 
 
@@ -40,99 +41,91 @@ class Solution(eqx.Module):
 def solve(
     rhs: Callable[[Any, Any, Any], PyTree],
     y0: PyTree,
-    ts: ArrayLike,
+    ts: ArrayLike | Design,
     args: PyTree = None,
     *,
     t0: ArrayLike = 0.0,
     subject: ArrayLike | None = None,
+    doses: Doses | None = None,
     breaks: ArrayLike | None = None,
     method: str | diffrax.AbstractSolver = "auto",
     sensitivity: str = "auto",
-    rhs_jacobian: Any = None,
+    rhs_jacobian: jacobians.Jacobians = None,
     rtol: float | None = None,
     atol: PyTree = None,
     max_steps: int | None = None,
 ) -> Solution:
-    """Solve y' = rhs(t, y, args) from y(t0) = y0."""
-    dtype = inputs.working_dtype(y0, ts, args, t0, breaks)
-    ts, t0 = inputs.cast("ts", ts, dtype), inputs.cast("t0", t0, dtype)
-    breaks = np.zeros(0) if breaks is None else breaks
-    breaks = inputs.cast("breaks", breaks, dtype)
-    y0 = jax.tree.map(partial(inputs.cast, "y0", dtype=dtype), y0)
-    arguments = inputs.Arguments.split(args, dtype)
-    population = subject is not None
-    if ts.ndim != 1:
-        raise ValueError(f"`ts` must be a vector of times, but its shape is {ts.shape}.")
-    if t0.ndim > population or not 1 <= breaks.ndim <= 1 + population:
-        raise ValueError(
-            "`t0` must be a number and `breaks` a vector, each with one more leading axis at most "
-            f"under `subject=`, but their shapes are {t0.shape} and {breaks.shape}."
-        )
-    if population:
-        subject = inputs.check_subject(subject, ts)
-        own = {"y0": y0, "args": arguments.arrays, "t0": t0}
-        count = inputs.count_subjects(
-            subject, own | ({"breaks": breaks} if breaks.ndim > 1 else {})
-        )
-    else:
-        subject, count = np.zeros(ts.shape, np.int32), 1
-    inputs.check_times(ts, t0, subject, breaks)
+    """Solve y' = rhs(t, y, args) from y(t0) = y0, differentiably in everything.
 
-    states, tree = jax.tree.flatten(y0)
-    arg_leaves = jax.tree.leaves(arguments.arrays)
-    layout = inputs.Layout(tree, tuple(leaf.shape[population:] for leaf in states))
-    if layout.size == 0:
-        raise ValueError("`y0` is empty.")
-    arg_types = tuple(
-        jax.ShapeDtypeStruct(leaf.shape[population:], jax.dtypes.canonicalize_dtype(leaf.dtype))
-        for leaf in arg_leaves
+    A solve that fails raises nothing: see `Solution.status`.
+
+    Args:
+        rhs: Returns the rate of change in the structure of `y0`. It may close over traced values.
+        y0: An array, or a pytree of them.
+        ts: The times to report, in any order, none before `t0`; or a table from `read_events`.
+        args: A pytree that is passed on to `rhs`.
+        subject: A zero-based index for each of `ts`. Every array in `y0`, `args` and `t0` then has
+            a leading subject axis. Numbers are shared, and so is whatever `rhs` closes over.
+        doses: Boluses, infusions, resets and steady states.
+        breaks: Times at which `rhs` jumps; a row for each subject if they differ. Comparisons
+            such as `t < tau` are found without this.
+        method: "auto", "tsit5", "rk45", "dopri8" or "adams"; for stiff systems, "rosenbrock" or
+            "bdf"; or any diffrax solver.
+        sensitivity: "auto", "forward", "adjoint" or "discrete".
+        rhs_jacobian: d rhs / dy as a function of (t, y, args), or a pair of that and d rhs / d args
+            in which either may be None. Each has the layout of `jax.jacobian`.
+        rtol: The relative error allowed in a step, in states and derivatives alike: 1e-6.
+        atol: The absolute error allowed, as a number or in the shape of the state. By default it
+            is `rtol` times a millionth of each state's own peak, whatever its units.
+        max_steps: For each subject: 10,000, and more for many events or rows or a tight `rtol`.
+    """
+    ts, t0, subject, doses = unpack_design(ts, t0, subject, doses)
+    job = prepare(
+        *(rhs, y0, ts, args, t0, subject, doses, breaks),
+        *(method, sensitivity, rhs_jacobian, rtol, atol, max_steps),
     )
-    signature = inputs.Signature(layout, arguments, arg_types, dtype, [])
-    system = System(
-        signature.trace(rhs, lambda rates: [layout.ravel(rates)]), len(states), len(arg_leaves)
+    solution, comparison = _solve(
+        job.problem,
+        job.signature.layout,
+        job.subjects,
+        job.params,
+        job.ts,
+        job.subject,
+        job.tolerance,
     )
-    per_subject = (
-        t0.ndim > 0,
-        *[breaks.ndim > 1] * 3,
-        *(population and leaf.ndim > 0 for leaf in (*states, *arg_leaves)),
-        *(False for _ in signature.closed),
-    )
-    tolerance = inputs.choose_tolerance(rtol, atol, layout, dtype)
-    problem = Problem(
-        system, per_subject, choose_method(method, layout.size), sensitivity, max_steps or 10_000
-    )
-    params = (t0, None, None, breaks, *states, *arg_leaves, *signature.closed)
-    return _solve(problem, layout, count if population else None, params, ts, subject, tolerance)
+    if comparison is not None and not inputs.is_traced(comparison) and comparison.wrong:
+        raise ValueError(jacobians.describe(comparison, job.signature))
+    return solution
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _solve(
     problem: Problem,
-    layout: inputs.Layout,
+    layout: Layout,
     subjects: int | None,
     params: Params,
     ts: Array,
     subject: Array,
     tolerance: Tolerance,
-) -> Solution:
-    count = subjects or 1
-    subject = subject.astype(jnp.int32) if subjects else jnp.zeros(len(ts), jnp.int32)
-    times = lax.stop_gradient(params[BREAKS])
-    events = jnp.argsort(times).astype(jnp.int32)
-    params = substitute(params, [EDGES, EVENTS], [jnp.sort(times), events])
-    if len(ts) == 0:
-        zeros = jnp.zeros(count, jnp.int32)
-        ys, status, stats = Outcome(
-            jnp.zeros((0, layout.size), ts.dtype), zeros, Stats(*[zeros] * 3)
+) -> tuple[Solution, jacobians.Comparison | None]:
+    system, comparison = problem.system.base, None
+    status = jnp.zeros(subjects or 1, jnp.int32)
+    ys, stats = jnp.zeros((0, layout.size), ts.dtype), Stats(status, status, status)
+    if len(ts) > 0:
+        if system.dosing is not None and params[system.dosing.place("levels")].size > 0:
+            levels, status = steady_levels(problem, params, tolerance)
+            params = substitute(params, [system.dosing.place("levels")], [levels])
+        subject = subject.astype(jnp.int32) if subjects else jnp.zeros(len(ts), jnp.int32)
+        (ys, status, stats), rows, places, params = solve_at(
+            problem, params, ts, subject, tolerance, status
         )
-    else:
-        rows, places = sort_rows(ts, subject, jnp.broadcast_to(params[T0], count), params[EDGES])
-        ys, status, stats = solve_rows(problem, params, rows, tolerance)
-        ys = _nan_where((status != Status.OK)[rows.subject, None], ys)[places]
-    solution = Solution(layout.unravel(ys), status, stats._asdict())
-    if subjects:
-        return solution
-    return Solution(solution.ys, status[0], {name: n[0] for name, n in solution.stats.items()})
+        if system.state_jacobian or system.args_jacobian:
+            comparison = jacobians.compare(problem, params, rows, ys)
+            status = jnp.where(comparison.wrong, Status.WRONG_JACOBIAN, status).astype(jnp.int32)
+        ys = _nan_where((status != Status.OK)[rows.subject, None], ys[:, : layout.size])[places]
+    if not subjects:
+        status, stats = jax.tree.map(lambda counts: counts[0], (status, stats))
+    return Solution(layout.unravel(ys), status, stats._asdict()), comparison
 
 
 @jax.custom_jvp

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import jax
@@ -12,11 +12,12 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
 from numpyro_ode.ode.arrays import take
+from numpyro_ode.ode.dosing.events import Dosing
 from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.traced import Traced
 
 # One subject's inputs: `t0`; the sorted times of its events, and which event each is; the breaks;
-# then the leaves of `y0`, of `args` and of the closure.
+# then the leaves of `y0`, of `args` and of the closure; and the doses.
 type Params = tuple[Array, ...]
 T0, EDGES, EVENTS, BREAKS, FIRST_LEAF = range(5)
 
@@ -56,10 +57,13 @@ class System:
     """y' = rhs(t, y, args) for a flat state. Segment k lies between events k - 1 and k."""
 
     rhs: Traced
+    states: int
     state_leaves: int
     arg_leaves: int
     state_jacobian: Traced | None = None
     args_jacobian: Traced | None = None
+    switches: Traced | None = None  # The times at which `rhs` changes branch.
+    dosing: Dosing | None = None  # Its rates of infusion follow the user's states.
 
     @property
     def base(self) -> "System":
@@ -72,34 +76,69 @@ class System:
         return range(start, start + self.arg_leaves)
 
     @property
+    def switch_count(self) -> int:
+        return self.switches.jaxpr.outvars[0].aval.size if self.switches else 0
+
+    @property
+    def infused(self) -> tuple[int, ...]:
+        return self.dosing.infused if self.dosing else ()
+
+    @cached_property
     def timing(self) -> frozenset[int]:
         """The inputs that the times of the events depend on."""
-        return frozenset([BREAKS])
+        inputs, closed = self.switches.sources() if self.switches else ((), ())
+        args = self.arg_indices
+        places = [
+            BREAKS,
+            *(args[i - 2] for i in inputs if i >= 2),
+            *(args.stop + i for i in closed),
+        ]
+        return frozenset(places) | (self.dosing.timing if self.dosing else frozenset())
 
-    def event_times(self, params: Params) -> Float[Array, " events"]:
-        return params[BREAKS]
+    def break_times(self, params: Params) -> Float[Array, " breaks"]:
+        """The declared breaks, and those found in `rhs`. As events, they follow the doses."""
+        if self.switches is None:
+            return params[BREAKS]
+        t = jnp.zeros((), params[BREAKS].dtype)
+        found = self.call(self.switches, t, jnp.zeros(self.states, t.dtype), params)[0]
+        return jnp.concatenate([params[BREAKS], found])
 
     def moment(self, segment: Segment, params: Params) -> Scalar:
         """When `segment` ends, as a differentiable function of the inputs."""
-        return take(self.event_times(params), take(params[EVENTS], segment))
+        event, breaks = take(params[EVENTS], segment), self.break_times(params)
+        if self.dosing is None:
+            return take(breaks, event)
+        dose, count = self.dosing.moment(event, params), self.dosing.count(params)
+        return jnp.where(event < count, dose, take(breaks, event - count)) if breaks.size else dose
 
     def initial(self, params: Params) -> Array:
         leaves = params[FIRST_LEAF : FIRST_LEAF + self.state_leaves]
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+        y0 = jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
+        return jnp.pad(y0, (0, len(self.infused))) if self.infused else y0
 
     def field(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
-        return _rhs(self, _within(segment, t, params), y, params)
+        t = _within(segment, t, params)
+        if not self.infused:
+            return _rhs(self, t, y, params)
+        rate = jnp.pad(_rhs(self, t, y[: self.states], params), (0, len(self.infused)))
+        for k, compartment in enumerate(self.infused):
+            rate += jnp.where(np.arange(len(y)) == compartment, y[self.states + k], 0)
+        return rate
 
     def boundary(self, segment: Segment, params: Params) -> Scalar:
         return edge(segment, params, jnp.inf)
 
     def cross(self, segment: Segment, y: Array, params: Params) -> tuple[Segment, Array]:
-        return segment + 1, y
+        if self.dosing is None:
+            return segment + 1, y
+        event = take(params[EVENTS], segment)
+        dosed = self.dosing.apply(event, y, self.initial(params), params)
+        return segment + 1, jnp.where(event < self.dosing.count(params), dosed, y)
 
     def jacobian(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
-        if self.state_jacobian is None:
+        if self.state_jacobian is None or self.infused:
             return jax.jacfwd(self.field, argnums=2)(segment, t, y, params)
-        return self.call(self.state_jacobian, _within(segment, t, params), off_zero(y), params)[0]
+        return self.call(self.state_jacobian, _within(segment, t, params), _off_zero(y), params)[0]
 
     def resolve(
         self,
@@ -166,7 +205,7 @@ def _clip(t: Scalar, low: Scalar, high: Scalar) -> Scalar:
 _clip.defjvps(lambda dt, *_: dt, None, None)
 
 
-def off_zero(y: Array) -> Array:
+def _off_zero(y: Array) -> Array:
     """Powers and roots have infinite slope at zero, which would make NaN of a zero tangent."""
     return y + jnp.where(y == 0, 1e-100 if y.dtype == np.float64 else 1e-18, 0).astype(y.dtype)
 
@@ -182,7 +221,7 @@ def _rhs_jvp(system: System, primals: Any, tangents: Any) -> tuple[Array, Array]
     t, y, params = primals
     dt, dy, dparams = tangents
     value = _rhs(system, t, y, params)
-    point = (t, off_zero(y), *params)
+    point = (t, _off_zero(y), *params)
     moving = {i: d for i, d in enumerate((dt, dy, *dparams)) if not isinstance(d, SymbolicZero)}
 
     def call(fn: Traced, values: Params) -> list[Array]:

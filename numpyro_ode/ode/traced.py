@@ -17,13 +17,22 @@ class Traced:
     """
 
     def __init__(self, jaxpr: Jaxpr, slots: tuple[int, ...]) -> None:
-        self._jaxpr = jaxpr
+        self.jaxpr = jaxpr
         self._slots = slots
         self._key = (_fingerprint(jaxpr), slots)
         self._hash = hash(self._key)
 
     def __call__(self, closed: Sequence[Array], *inputs: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(self._jaxpr, [], *(closed[i] for i in self._slots), *inputs)
+        return jax.core.eval_jaxpr(self.jaxpr, [], *self.bound(closed), *inputs)
+
+    def bound(self, closed: Sequence[Array]) -> list[Array]:
+        """Those of the closed-over values that this function takes."""
+        return [closed[i] for i in self._slots]
+
+    def sources(self) -> tuple[set[int], set[int]]:
+        """Which inputs the outputs depend on, and which closed-over values."""
+        used, count = set().union(*sources(self.jaxpr)), len(self._slots)
+        return {i - count for i in used if i >= count}, {self._slots[i] for i in used if i < count}
 
     def __hash__(self) -> int:
         return self._hash
@@ -41,6 +50,18 @@ def trace(fn: Callable[..., Any], inputs: Sequence[Any], closed: list[Any]) -> T
             closed.append(value)
     slots = tuple(slot[id(value)] for value in program.consts)
     return Traced(program.replace(consts=[]), slots)
+
+
+def sources(jaxpr: Jaxpr) -> list[frozenset[int]]:
+    """For each output, the inputs that it may depend on."""
+    found = {var: frozenset([i]) for i, var in enumerate(jaxpr.invars)}
+
+    def read(atom: Any) -> frozenset[int]:
+        return frozenset() if isinstance(atom, Literal) else found.get(atom, frozenset())
+
+    for eqn in jaxpr.eqns:
+        found |= dict.fromkeys(eqn.outvars, frozenset().union(*map(read, eqn.invars)))
+    return [read(atom) for atom in jaxpr.outvars]
 
 
 def _fingerprint(jaxpr: Jaxpr) -> Hashable:

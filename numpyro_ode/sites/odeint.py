@@ -6,7 +6,7 @@ from typing import Any
 import diffrax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from numpyro_ode.ode import solve
+from numpyro_ode.ode import Design, Doses, solve
 from numpyro_ode.sites.failure import guarded_site
 
 
@@ -14,11 +14,12 @@ def odeint(
     name: str,
     rhs: Callable[[Any, Any, Any], PyTree],
     y0: PyTree,
-    ts: ArrayLike,
+    ts: ArrayLike | Design,
     args: PyTree = None,
     *,
     t0: ArrayLike = 0.0,
     subject: ArrayLike | None = None,
+    doses: Doses | None = None,
     breaks: ArrayLike | None = None,
     method: str | diffrax.AbstractSolver = "auto",
     sensitivity: str = "auto",
@@ -40,6 +41,7 @@ def odeint(
         args,
         t0=t0,
         subject=subject,
+        doses=doses,
         breaks=breaks,
         method=method,
         sensitivity=sensitivity,

@@ -1,0 +1,1 @@
+"""Boluses, infusions, resets and steady states."""
