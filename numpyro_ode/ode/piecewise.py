@@ -25,7 +25,7 @@ class Piecewise(eqx.Module):
     """
 
     times: Float[Array, "*subjects knots"]
-    values: Float[Array, "*subjects knots ..."]
+    values: Float[Array, "..."]
     linear: bool = eqx.field(static=True)
 
     def __init__(self, times: ArrayLike, values: ArrayLike, *, linear: bool = False) -> None:

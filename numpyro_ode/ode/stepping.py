@@ -32,6 +32,7 @@ class Cursor(NamedTuple):
     y: Array
     h: Scalar
     segment: Any
+    opened: Scalar  # When the segment began.
     gauge: Gauge
     status: Array
     steps: Array  # Tried, whether accepted or not.
@@ -43,7 +44,7 @@ class Cursor(NamedTuple):
     def start(cls, t: Scalar, y: Array, segment: Any, span: Scalar) -> "Cursor":
         zero = jnp.zeros((), jnp.int32)
         status = jnp.where(jnp.all(jnp.isfinite(y)), zero, Status.NOT_FINITE)
-        return cls(t, y, 3e-3 * span, segment, Gauge.start(y), status, zero, zero, zero, zero)
+        return cls(t, y, 3e-3 * span, segment, t, Gauge.start(y), status, zero, zero, zero, zero)
 
     def fail(self, where: Array, cause: Array | Status) -> "Cursor":
         failed = where & (self.status == Status.OK)
@@ -159,7 +160,11 @@ class Integrator:
     def _cross(self, cursor: Cursor) -> Cursor:
         segment, y = self.flow.cross(cursor.segment, cursor.y, self.params)
         cursor = cursor._replace(
-            segment=segment, y=y, gauge=cursor.gauge.observe(y), stiffness=jnp.int32(0)
+            segment=segment,
+            opened=cursor.t,
+            y=y,
+            gauge=cursor.gauge.observe(y),
+            stiffness=jnp.int32(0),
         )
         return cursor.fail(~jnp.all(jnp.isfinite(y)), Status.NOT_FINITE)
 
@@ -195,8 +200,11 @@ class Integrator:
             attempt, error = solver.attempt(terms, t0, t1, y0, loop.solver_state)
             y1 = attempt.y1
 
-            # No step can be more accurate than the rounding of its times allows.
-            allowed = terms.allowed(y0, y1) + abs(y1 - y0) * jnp.minimum(resolution / h, 0.1)
+            # No step can be more accurate than the rounding of its times allows. A root of time
+            # looks the same at every scale, so that the first instants of a segment get more slack.
+            is_early = t0 - cursor.opened < 1e3 * resolution
+            slack = jnp.where(is_early, 100 * resolution / h, jnp.minimum(resolution / h, 0.1))
+            allowed = terms.allowed(y0, y1) + abs(y1 - y0) * slack
             finite = jnp.isfinite(y1) & jnp.isfinite(error)
             ratios = jnp.where(finite, abs(error) / allowed, jnp.inf)
             ratio = jnp.max(ratios)

@@ -138,7 +138,8 @@ class System:
     def jacobian(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
         if self.state_jacobian is None or self.infused:
             return jax.jacfwd(self.field, argnums=2)(segment, t, y, params)
-        return self.call(self.state_jacobian, _within(segment, t, params), _off_zero(y), params)[0]
+        y = _off_zero(t, y, self.field(segment, t, y, params))
+        return self.call(self.state_jacobian, _within(segment, t, params), y, params)[0]
 
     def resolve(
         self,
@@ -205,9 +206,14 @@ def _clip(t: Scalar, low: Scalar, high: Scalar) -> Scalar:
 _clip.defjvps(lambda dt, *_: dt, None, None)
 
 
-def _off_zero(y: Array) -> Array:
-    """Powers and roots have infinite slope at zero, which would make NaN of a zero tangent."""
-    return y + jnp.where(y == 0, 1e-100 if y.dtype == np.float64 else 1e-18, 0).astype(y.dtype)
+def _off_zero(t: Scalar, y: Array, rate: Array) -> Array:
+    """Where derivatives are taken. A state at zero is moved on by a rounding error's worth of time.
+
+    Powers and roots have infinite slope at zero, which would make NaN of a zero tangent.
+    """
+    eps, least = jnp.finfo(y.dtype).eps, 1e-100 if y.dtype == np.float64 else 1e-18
+    move = jnp.where(rate == 0, least, eps * (abs(t) + eps) * rate)
+    return y + jax.lax.stop_gradient(jnp.where(y == 0, move, 0))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -221,7 +227,7 @@ def _rhs_jvp(system: System, primals: Any, tangents: Any) -> tuple[Array, Array]
     t, y, params = primals
     dt, dy, dparams = tangents
     value = _rhs(system, t, y, params)
-    point = (t, _off_zero(y), *params)
+    point = (t, _off_zero(t, y, value), *params)
     moving = {i: d for i, d in enumerate((dt, dy, *dparams)) if not isinstance(d, SymbolicZero)}
 
     def call(fn: Traced, values: Params) -> list[Array]:

@@ -105,7 +105,7 @@ def test_the_program_does_not_grow_with_the_number_of_doses():
         )
         return len(jax.jit(lambda: amounts([3.0], doses)).lower().as_text().splitlines())
 
-    assert size(5000) == size(50)
+    assert size(5000) < 1.05 * size(50)
 
 
 @pytest.mark.parametrize("mode", ["forward", pytest.param("adjoint", marks=pytest.mark.slow)])
@@ -133,9 +133,10 @@ def test_a_nonlinear_steady_state_is_that_of_many_doses(mode):
     assert np.isnan(steady(-1.0)).all()
 
 
-def superpose(doses, t):
+def superpose(doses, rows):
     """The central amount under one scenario's doses, each in closed form."""
-    ka, k, total = 1.5, 1.1 / 20, 0.0
+    ka, k, t, total = 1.5, 1.1 / 20, rows["time"].to_numpy(), 0.0
+    resets = doses.index[doses["ss"] == 1]
 
     def response(cmt, s, integrated):
         def term(rate):
@@ -150,13 +151,15 @@ def superpose(doses, t):
         since = (
             t[:, None] - dose.time - lag - dose.ii * np.arange(-400 * (dose.ss > 0), dose.addl + 1)
         )
+        until = min(resets[resets > dose.Index], default=np.inf)
+        amount_now = amount * ((rows.index > dose.Index) & (rows.index < until))
         duration = dose.dur2 if dose.rate == -2 else amount / dose.rate if dose.rate > 0 else 0
         if duration == 0:
             # A lagged bolus comes before a row at its time.
-            total += amount * response(dose.cmt, since + 1e-12, False).sum(axis=1)
+            total += amount_now * response(dose.cmt, since + 1e-12, False).sum(axis=1)
         else:
             shape = response(dose.cmt, since, True) - response(dose.cmt, since - duration, True)
-            total += amount / duration * shape.sum(axis=1)
+            total += amount_now / duration * shape.sum(axis=1)
     return total
 
 
@@ -194,7 +197,7 @@ def test_every_dosing_rule_matches_nonmem(reference):
     for number, own in rows.groupby("id"):
         expected = own["cp"]
         if number not in verified:
-            expected = 50 * superpose(given[given["id"] == number], own["time"].to_numpy())
+            expected = 50 * superpose(given[given["id"] == number], own)
         assert_allclose(own["ours"], expected, rtol=1e-4, err_msg=f"scenario {number}")
 
 

@@ -31,6 +31,7 @@ class Case(NamedTuple):
     y0: float
     times: tuple
     t0: float = 0.0
+    x0: float = 0.0
     b: float = np.inf
 
 
@@ -95,11 +96,11 @@ def results(request):
     numbers = np.array([list(EQUATIONS).index(case.equation) for case in cases])
     inputs = {
         key: np.array([getattr(case, key) for case in cases], float)
-        for key in ("a", "y0", "t0", "b")
+        for key in ("a", "y0", "x0", "t0", "b")
     }
 
     def total(inputs, ts):
-        y0 = jnp.stack([inputs["y0"], 0 * inputs["y0"]], axis=1)
+        y0 = jnp.stack([inputs["y0"], inputs["x0"]], axis=1)
         args = (numbers, inputs["a"], jnp.minimum(inputs["b"], 1e9))
         solution = ode.solve(
             rhs, y0, ts, args, t0=inputs["t0"], subject=subject, breaks=inputs["b"][:, None],
@@ -167,7 +168,7 @@ def test_an_infinite_slope_at_the_start_leaves_no_nan(results):
     if results["power"]["implicit"] and results["power"]["status"] != Status.OK:
         assert np.isnan(results["power"]["y"]).all()
     else:
-        check(results["power"], y=2 / 3, a=-4 / 9)
+        check(results["power"], y=2 / 3, a=-4 / 9, x0=1)
 
 
 def test_a_vanishing_state_stays_positive(results):

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from numpyro_ode.ode.arrays import count_leading, take
-from numpyro_ode.ode.control import Gauge, Tolerance, negligible, resolved_depth
+from numpyro_ode.ode.control import Gauge, Tolerance, keep_sign, negligible, resolved_depth
 from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.reverse.pullback import Pullback
 from numpyro_ode.ode.reverse.tape import Tape, evaluate_fit, fit
@@ -42,7 +42,11 @@ class _Flow:
 
     pullback: Pullback
     tape: Tape
-    peak: Array  # Of the forward solution.
+    gauge: Gauge  # Of the forward solution.
+
+    @property
+    def peak(self) -> Array:
+        return abs(self.gauge.extreme)
 
     def field(self, place: _Place, s: Scalar, z: Array, params: Params) -> Array:
         return _join(*self._transposed(place, s)(self._split(z)[0]))
@@ -109,7 +113,8 @@ class _Flow:
 
     def _state(self, segment: Segment, t: Scalar) -> Array:
         entry = self.tape.read(self.tape.locate(segment, t))
-        return evaluate_fit(entry.kept, entry.t0, entry.t1, t)
+        y = evaluate_fit(entry.kept, entry.t0, entry.t1, t)
+        return keep_sign(y, self.gauge, self.pullback.integrator.tolerance)
 
     def _transposed(self, place: _Place, s: Scalar) -> Any:
         def field(y: Array, inputs: Array) -> Array:
@@ -126,7 +131,9 @@ class Adjoint:
     pullback: Pullback
 
     def keep(self, step: Step) -> Array:
-        return fit(self.pullback.integrator.method, step.evaluate, step.start.t, step.t1)
+        return fit(
+            self.pullback.integrator.method, step.start.y, step.evaluate, step.start.t, step.t1
+        )
 
     def start(self, goal: Goal) -> Cursor:
         pullback = self.pullback
@@ -143,7 +150,7 @@ class Adjoint:
             )
             return (row < self.pullback.first) | ((row < self.pullback.stop) & earlier)
 
-        flow = _Flow(self.pullback, tape, peak)
+        flow = _Flow(self.pullback, tape, gauge)
         integrator = replace(
             forward,
             flow=flow,

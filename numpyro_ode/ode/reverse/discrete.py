@@ -100,7 +100,9 @@ class Discrete:
             )
             own = memory._replace(history=history[: solver.memory_rows])
             history, evaluate = solver.replay(terms, entry.t0, entry.t1, own, y1, first)
-            return self._padded(history), fit(integrator.method, evaluate, entry.t0, entry.t1)
+            return self._padded(history), fit(
+                integrator.method, own.history[0], evaluate, entry.t0, entry.t1
+            )
 
         def due(carry: tuple[Array, Any]) -> Array:
             row = carry[0] - 1

@@ -67,17 +67,16 @@ class TapeWriter(Recorder):
 
 
 def fit(
-    method: Method, evaluate: Callable[[Scalar], Array], t0: Scalar, t1: Scalar
+    method: Method, y0: Array, evaluate: Callable[[Scalar], Array], t0: Scalar, t1: Scalar
 ) -> Float[Array, "powers ..."]:
-    """Any solver's solution inside a step, as a polynomial in a time that runs from -1 to 1."""
+    """Any solver's solution inside a step, as a polynomial in a time that runs from 0 to 1."""
     degree = max(3, *(solver.order(None) or 0 for solver in method.solvers))
-    nodes = chebyshev.chebpts1(degree + 1)
-    values = jax.vmap(evaluate)(t0 + (t1 - t0) * ((nodes + 1) / 2).astype(t0.dtype))
-    weights = np.linalg.inv(polynomial.polyvander(nodes, degree)).astype(t0.dtype)
-    # Taking out one value keeps the rounding errors in proportion to the change over the step.
-    changes = [outer(weights[:, i], values[i] - values[0]) for i in range(1, degree + 1)]
-    return combine([1] * degree, changes) + outer(np.eye(degree + 1, dtype=t0.dtype)[0], values[0])
+    nodes = (chebyshev.chebpts2(degree + 1)[1:] + 1) / 2
+    changes = jax.vmap(evaluate)(t0 + (t1 - t0) * nodes.astype(t0.dtype)) - y0
+    weights = np.linalg.inv(polynomial.polyvander(nodes, degree)[:, 1:]).astype(t0.dtype)
+    rest = combine([1] * degree, [outer(weights[:, i], changes[i]) for i in range(degree)])
+    return jnp.concatenate([y0[None], rest])
 
 
 def evaluate_fit(coefficients: Array, t0: Scalar, t1: Scalar, t: Scalar) -> Array:
-    return horner(coefficients, 2 * (t - t0) / jnp.where(t1 > t0, t1 - t0, jnp.inf) - 1)
+    return horner(coefficients, (t - t0) / jnp.where(t1 > t0, t1 - t0, jnp.inf))
