@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from numpyro_ode.ode.traced import sources
 
 _COMPARING = {"lt", "le", "gt", "ge", "max", "min"}
+_CHOOSING = {"max", "min", "clamp", "select_n"}
 _CHANGING_AT_ZERO = {"abs", "sign"}
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "copy", "convert_element_type"),
@@ -103,6 +104,10 @@ def _apply(eqn: JaxprEqn, inputs: list[_Value], found: list[Array]) -> list[_Val
         found.append(arrays[0])
     elif kind == _Kind.LINEAR and name == "clamp":
         found += [arrays[1] - arrays[0], arrays[1] - arrays[2]]
+    if name in _CHOOSING and kinds.count(_Kind.LINEAR) == 1:
+        # Follow the branch that moves with time. A break too many does no harm.
+        moving = arrays[kinds.index(_Kind.LINEAR)]
+        return [_Value(_Kind.LINEAR, jnp.broadcast_to(moving, eqn.outvars[0].aval.shape))]
     return None
 
 

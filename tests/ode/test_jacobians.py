@@ -22,16 +22,16 @@ opaque.defjvps(lambda dx, *_: dx * jnp.nan)
 def test_every_mode_uses_the_jacobians_and_autodiff_for_the_closure(method, mode):
     def end(k, closed):
         def rhs(t, y, args):
-            return -closed * opaque(args["k"] * y)
+            return -closed * y - opaque(args["k"] * y)
 
         jacobians = (
-            lambda t, y, args: -closed * args["k"],
-            lambda t, y, args: {"k": -closed * y, "n": None},
+            lambda t, y, args: -closed - args["k"],
+            lambda t, y, args: {"k": -y, "n": None},
         )
         options = {"method": method, "sensitivity": mode, "rhs_jacobian": jacobians}
         return ode.solve(rhs, 1.0, [1.0], {"k": k, "n": np.array(3)}, **options).ys[0]
 
-    assert_allclose(jax.jit(jax.grad(end, (0, 1)))(2.0, 0.5), [-0.5 / np.e, -2 / np.e], rtol=2e-5)
+    assert_allclose(jax.jit(jax.grad(end, (0, 1)))(0.7, 0.3), -1 / np.e, rtol=2e-5)
 
 
 def chain(t, y, k):

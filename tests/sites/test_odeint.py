@@ -23,7 +23,7 @@ def square(likelihood=None):
         numpyro.sample("seen", likelihood(y), obs=jnp.zeros(1, int))
 
 
-@pytest.mark.parametrize("likelihood", [None, dist.Poisson, dist.BernoulliLogits, dist.HalfNormal])
+@pytest.mark.parametrize("likelihood", [None, dist.Poisson, dist.BernoulliLogits, dist.Exponential])
 def test_a_failed_solve_has_no_density_whatever_uses_it(likelihood):
     assert log_density(square, (likelihood,), {}, {"a": 2.0})[0] == -np.inf
 
