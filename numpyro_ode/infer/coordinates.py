@@ -191,7 +191,8 @@ class Coordinates:
         Effects are placed in the model's order, since each may enter the prior of the next.
         """
         effects, layout = self.effects, self.density.layout
-        priors, volumes = [], []
+        priors: list[Prior] = []
+        volumes: list[Array] = []
 
         def place(values: Array, prior: Prior) -> Array:
             start = sum(prior.scale.size for prior in priors)
@@ -212,4 +213,8 @@ class Coordinates:
             model = self.density.bound(floats)
             free = runs.move(model, layout.unflatten(position), effects.centred, place_site)
             position = jnp.concatenate([values.ravel() for values in free.values()])
-        return position, sum(volumes), jax.tree.map(lambda *parts: jnp.hstack(parts), *priors)
+        return (
+            position,
+            sum(volumes[1:], volumes[0]),
+            jax.tree.map(lambda *parts: jnp.hstack(parts), *priors),
+        )

@@ -30,7 +30,8 @@ class Data:
     def arguments(self, floats: Sequence[Any] | None = None) -> dict[str, Any]:
         """The keyword arguments, with `floats` in the place of the data's own."""
         replaced = {} if floats is None else dict(zip(self._traced, floats, strict=True))
-        return self._tree.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(self._leaves))
+        leaves = (replaced.get(i, leaf) for i, leaf in enumerate(self._leaves))
+        return jax.tree.unflatten(self._tree, leaves)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -113,7 +113,7 @@ def laplace(
             "log_density": float(mode.point.log_density),
             "log_evidence": float(log_density + mode.log_volume),
         }
-        records, stats = None, {}
+        records, stats = None, dict[str, np.ndarray]()
         if draws:
             records, stats = _draw(density, recorder, mode, draws, rng)
             weights = smoothed_weights(stats["lp"] - stats["log_q"])

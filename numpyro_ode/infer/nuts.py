@@ -135,7 +135,7 @@ class Sampler:
             while done < count:
                 iteration = int(chain.iteration)
                 if saved := self._checkpoint.read(index, iteration):
-                    chain, draws = _SAVED.unflatten(saved)
+                    chain, draws = jax.tree.unflatten(_SAVED, saved)
                 else:
                     size, began = min(self._chunk, count - done), time.perf_counter()
                     chain, draws = advance(chain, arrays, size)

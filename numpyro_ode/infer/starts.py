@@ -110,7 +110,7 @@ def _explain(
             )
     observed = density.observed()
     for name, log_prob in score.log_probs.items():
-        if (bad := ~np.isfinite(log_prob)).any():
+        if (bad := ~np.isfinite(np.asarray(log_prob))).any():
             if name in observed and np.isnan(observed[name]).any():
                 raise ValueError(
                     f"{opening} The data of site '{name}' contain NaN. Drop the missing entries, "

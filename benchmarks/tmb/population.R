@@ -1,0 +1,11 @@
+# Compile population.cpp at R's default settings and fit ./data.csv, for fit_marginal.py.
+suppressMessages(library(TMB))
+invisible(file.copy(file.path(commandArgs(trailingOnly = TRUE)[1], "tmb", "population.cpp"), "."))
+invisible(compile("population.cpp"))
+dyn.load(dynlib("population"))
+d <- read.csv("data.csv")
+parameters <- list(theta = c(0, -3, -1, -1, -1, -1, 0), u = matrix(0, max(d$subject) + 1, 3))
+f <- MakeADFun(as.list(d), parameters, random = "u", DLL = "population", silent = TRUE)
+optimum <- nlminb(f$par, f$fn, f$gr)
+errors <- sdreport(f)
+cat(jsonlite::toJSON(list(value = -optimum$objective), auto_unbox = TRUE, digits = NA), "\n")
