@@ -19,7 +19,7 @@ type Entries = PyTree[Float[Array, "..."]]
 type Factors = PyTree[Float[Array, "..."]]
 
 # More products than this are taken in batches, since each holds a copy of `mv`'s workspace.
-_BATCH = 32
+_BATCH = 128
 
 
 def products(mv: Callable[[Vector], Array], probes: Float[Array, "count size"]) -> Array:
@@ -57,6 +57,10 @@ class Structure(abc.ABC):
     def dimension(self) -> int:
         """Of the space on which the matrix acts, which constraints make less than `size`."""
         return self.size
+
+    @property
+    def n_probes(self) -> int:
+        return len(jax.eval_shape(lambda: self.probes(np.float32)))
 
     def sum_groups(self, x: Vector) -> Float[Array, " groups"]:
         """The sum of `x` over the rows of each group."""

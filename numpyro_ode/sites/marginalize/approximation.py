@@ -9,19 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode import modes
-from numpyro_ode.linalg import Cholesky, Constrained
+from numpyro_ode.linalg import Cholesky
 from numpyro_ode.linalg.operator import Factors, Vector
-from numpyro_ode.modes.derivatives import frozen, implicit_root
+from numpyro_ode.modes.derivatives import implicit_root
 from numpyro_ode.sites.marginalize.expansion import Expansion, Integrand, Report
 from numpyro_ode.sites.marginalize.quadrature import log_correction
+from numpyro_ode.sites.marginalize.search import find_mode
 from numpyro_ode.sites.marginalize.terms import LOG_ROOT_TAU, total
 from numpyro_ode.status import Status
-
-# In posterior sds. The step from there is taken too, which squares the error.
-_TOLERANCE = 1e-4
-# Fisher scoring converges only linearly, so Newton's method takes over from here.
-_HANDOVER = 0.03
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,9 @@ def approximate(options: Options, integrand: Integrand, start: Vector) -> Approx
     """The marginal is NaN where `status` isn't OK."""
     integrand = Integrand(integrand.terms.hoisted(), integrand.plan)
     structure, grouping = integrand.plan.structure, integrand.plan.grouping
-    x, status, evaluations = _search(options, integrand, frozen(start))
+    x, status, evaluations = find_mode(
+        integrand, start, options.fisher, options.replay, options.max_steps
+    )
     at_mode = _expand if options.replay else _expand_at_mode
     (mode, expansion), (factors, report) = at_mode(x, integrand, fisher=options.fisher)
     cholesky = Cholesky(expansion.curvature, factors)
@@ -81,32 +78,6 @@ def approximate(options: Options, integrand: Integrand, start: Vector) -> Approx
     return Approximation(
         mode, cholesky, log_marginal, log_marginals, status, evaluations, report.statuses
     )
-
-
-def _search(options: Options, integrand: Integrand, x: Vector) -> tuple[Vector, Array, Array]:
-    """The mode, with the status and the number of evaluations of each group."""
-    fixed, plan = frozen(integrand), integrand.plan
-    newton = partial(modes.newton, rtol=_TOLERANCE, max_steps=options.max_steps)
-
-    def last_point(found: Any) -> Vector:
-        is_ok = found.status == Status.OK
-        return found.x + jnp.where(
-            plan.structure.spread(is_ok) if plan.grouping else is_ok, found.step, 0
-        )
-
-    # Exactly at a kink, autodiff can be wrong even for a smooth density: NumPyro's binomial has the
-    # wrong slope at a logit of zero.
-    x = x + 16 * jnp.finfo(x.dtype).eps * (1 + jnp.abs(x))
-    if isinstance(plan.structure, Constrained):
-        normals = plan.structure.normals.astype(x.dtype)
-        x = x - (normals @ x) @ normals
-    evaluations = jnp.int32(0)
-    if options.fisher:
-        scored = newton(partial(fixed.evaluate, fisher=True), x, atol=_HANDOVER)
-        x, evaluations = last_point(scored), scored.evaluations
-    evaluate = partial((integrand if options.replay else fixed).evaluate, fisher=False)
-    found = newton(evaluate, x, atol=_TOLERANCE, replay=options.replay)
-    return last_point(found), found.status, evaluations + found.evaluations
 
 
 type _Expanded = tuple[tuple[Vector, Expansion], tuple[Factors, Report]]

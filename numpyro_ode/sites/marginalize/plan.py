@@ -101,7 +101,7 @@ class Planner:
         def choose() -> tuple[linalg.Structure, Elements | None]:
             elements = Elements(*narrow)
             structure = self._structure(layout, elements.pattern)
-            if len(jax.eval_shape(lambda: structure.probes(float))) <= 2 * elements.cost:
+            if structure.n_probes <= 2 * elements.cost:
                 return structure, None
             base = structure.base if isinstance(structure, linalg.Constrained) else structure
             if not isinstance(base, linalg.Sparse):

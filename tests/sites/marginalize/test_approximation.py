@@ -116,6 +116,17 @@ def test_gauss_newton_counts_a_scale_that_depends_on_the_latent():
     np.testing.assert_allclose(conditional.cholesky.matrix.diagonal(), expected)
 
 
+def test_scoring_many_latents_leaves_a_saddle_and_hands_over_when_it_is_slow():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal(np.zeros(20))) ** 2), obs=y)
+
+    marginal = npo.marginalize(model, "z", curvature="gauss-newton", structure="dense")
+    mode = jax.jit(lambda y: marginal.conditional({}, y).mode)
+    # At y = 0.505 the exact curvature is a fiftieth of the Gauss-Newton one.
+    for y in (4.0, 0.505):
+        np.testing.assert_allclose(np.abs(mode(y)), np.sqrt(y - 0.5), atol=1e-6)
+
+
 def test_a_start_at_the_mode_takes_one_evaluation():
     y = np.array([0.3, -1.2, 2.0])
     marginal = npo.marginalize(linear, "z").prepared(y)
