@@ -29,7 +29,8 @@ def default_rtol(dtype: DTypeLike) -> float:
 
 
 def default_steps(size: int) -> int:
-    return 10 * size + 100
+    # Rounding takes an ill-conditioned solve far past the `size` steps of exact arithmetic.
+    return 10 * size + 10_000
 
 
 class _State(NamedTuple):

@@ -15,7 +15,7 @@ from numpyro_ode.modes.cg import Matvec, Vector
 from numpyro_ode.modes.derivatives import frozen, partial_jvp
 from numpyro_ode.modes.estimate import Estimate, log_quadratures, map_vectors, signs
 from numpyro_ode.modes.matrix_free import column_scales
-from numpyro_ode.modes.quadratic import is_definite
+from numpyro_ode.modes.quadratic import generic_vector, is_definite
 from numpyro_ode.modes.solver import refuse_too_large
 
 type MatrixLike = ArrayLike | lx.AbstractLinearOperator
@@ -75,10 +75,17 @@ class Definite(eqx.Module):
         else:
             self.scales = column_scales(root.mv, zeros_of(root.in_structure()), like)
 
-    def solve(self, b: Vector) -> Vector:
+    def solve(self, b: Vector, rtol: float | None = None) -> Vector:
         if self.cholesky is not None:
             return self.cholesky.solve(b)
-        return cg.solve(self.operator.mv, b, precondition=lambda r: r / self.scales)
+        return cg.solve(self.operator.mv, b, rtol=rtol, precondition=lambda r: r / self.scales)
+
+    def nan_if_singular(self) -> Float[Array, ""]:
+        """Otherwise zero. A right-hand side in the matrix's range would not show it."""
+        fixed = frozen(self)
+        b = generic_vector(self.scales.size, self.scales.dtype) * jnp.sqrt(fixed.scales)
+        # One null direction holds a share of about 1 / sqrt(size) of `b`, which no solve removes.
+        return 0 * fixed.solve(b, rtol=1e-3 / b.size**0.5)[0]
 
     def factor(self, remedy: str) -> Cholesky:
         """The factorisation, for which a matrix-free operator is made dense."""
@@ -103,7 +110,7 @@ class Definite(eqx.Module):
         value, stderr = Estimate.mean_of(deep + jnp.sum(jnp.log(fixed.scales)))
         # The spread of the probes doesn't show the quadrature's own error, which they share.
         stderr = jnp.hypot(stderr, jnp.mean(shallow - deep))
-        return Estimate(_as_logdet(value, self, probes), stderr)
+        return Estimate(_as_logdet(value + self.nan_if_singular(), self, probes), stderr)
 
 
 @eqx.filter_jit

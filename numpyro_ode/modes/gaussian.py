@@ -88,6 +88,7 @@ class Laplace(eqx.Module):
         else:
             probes = signs(key, zeros_of(self.root.in_structure()), num_probes)
             flat = probe(stochtrace.monte_carlo_rownorms_squared(), self._perturbation, probes)
+            flat = flat._replace(value=flat.value + self.definite.nan_if_singular())
         return Estimate(*map(self.unravel, flat))
 
     @eqx.filter_jit
@@ -122,6 +123,7 @@ class Laplace(eqx.Module):
                 return self._perturbation(jax.random.normal(key, noise.shape, noise.dtype))
 
             offsets = map_vectors(draw, jax.random.split(key, n), noise.size)
+            offsets += self.definite.nan_if_singular()
         return jax.vmap(self.unravel)(self.flat_mode + offsets)
 
     def _perturbation(self, noise: Array) -> Vector:

@@ -160,12 +160,15 @@ def advance(search: Search, x: Vector, model: Quadratic, rtol: float, atol: floa
     ]:
         status = jnp.where(happened, outcome.value, status)
 
+    # Down an exponential, each Newton step is as long as the last. Two at once are then safe.
+    onward = -groups.sum(model.gradient * search.step) / direction.behind
+    crawling = (leg.length >= 1) & (onward > 0.85) & (onward < 1.05) & (line.decrement > 1)
+    crawling &= direction.positive & (decrement > 1) & (status == RUNNING)
+    onward_leg = Leg(x, jnp.where(crawling, 2, jnp.ones_like(unit)), direction.shift, unit)
     shortened = leg._replace(length=jnp.where(rejected, _shorter(search, model), leg.length))
     pushed = jax.tree.map(lambda a: a[1:], search.legs)
     return Search(
-        leg=_choose(
-            groups, accepted, Leg(x, jnp.ones_like(unit), direction.shift, unit), shortened
-        ),
+        leg=_choose(groups, accepted, onward_leg, shortened),
         step=jnp.where(moved, direction.step, search.step),
         line=jax.tree.map(lambda new, old: jnp.where(accepted, new, old), new_line, line),
         reach=reach,

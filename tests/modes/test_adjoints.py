@@ -131,6 +131,17 @@ def test_k_step_replays_the_solves_own_last_steps(k, expected):
     assert jax.value_and_grad(second_iterate, (0, 1))(0.5, 1.0) == (0.25, expected)
 
 
+def test_one_step_replays_an_optax_optimiser():
+    optax = pytest.importorskip("optax")
+    solver = optx.OptaxMinimiser(optax.sgd(1.0), 1e-9, 1e-9)
+
+    def second_iterate(theta):
+        options = {"max_steps": 2, "adjoint": modes.OneStep(), "throw": False}
+        return optx.minimise(lambda x, a: a * x**2 / 2, solver, 1.0, theta, **options).value
+
+    assert jax.value_and_grad(second_iterate)(0.5) == (0.25, -0.5)
+
+
 def test_k_step_error_falls_with_k_for_gauss_newton():
     def slope(k):
         def mode(y):

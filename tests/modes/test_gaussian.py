@@ -82,6 +82,13 @@ def test_singular_or_indefinite_precision_gives_nan(precision):
     assert np.isnan(gaussian.logdet_precision())
 
 
+def test_unidentified_unknowns_never_get_a_finite_matrix_free_spread():
+    gaussian = modes.gauss_newton(lambda x, _: jnp.diff(x), jnp.zeros(30), matrix_free=True)
+    assert np.isnan(gaussian.sample(KEY, 2)).all()
+    assert np.isnan(gaussian.estimate_variances(KEY, 2).value).all()
+    assert np.isnan(gaussian.estimate_logdet_precision(KEY, 2, 8).value)
+
+
 def test_wrong_shapes_and_oversized_dense_work_are_refused():
     with pytest.raises(ValueError, match=r"`precision`.*got shape \(3, 3\)"):
         modes.Laplace(jnp.zeros(2), jnp.eye(3))

@@ -115,6 +115,12 @@ def test_the_verdict_does_not_depend_on_units(dtype, decades, start, unit, size)
     assert not found.ok[count:].any()
 
 
+def test_it_descends_an_exponential_faster_than_one_unit_a_step():
+    found = modes.minimise(lambda z, _: 100 * (jnp.exp(z) - z), 30.0)
+    assert found.value == pytest.approx(0, abs=1e-12)
+    assert found.steps < 25
+
+
 def test_unidentified_unknowns_are_not_a_minimum():
     found = modes.minimise(lambda x, _: (0.1 * x[0] + 0.3 * x[1] - 1) ** 2, jnp.zeros(2))
     assert found.status == Status.NOT_A_MINIMUM
