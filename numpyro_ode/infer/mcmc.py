@@ -95,21 +95,27 @@ def mcmc(
         from numpyro_ode.infer.sampling import sample
         from numpyro_ode.infer.warmup import start_chains, warm_up
 
-        recorder = Recorder(density, dims, coords, omit)
-        checks.check_result_size(chains * draws, recorder.width)
-        options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init)
+        options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init, exact)
+        # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
+        rank = min(density.layout.size, 400 if density.guards else 64)
         with Checkpoint(checkpoint, density, options) as saved:
+
+            def sampler_in(coordinates: Coordinates) -> nuts.Sampler:
+                return nuts.Sampler(coordinates, rank, max_tree_depth, chains, saved, bar.tick)
+
             effects, candidates = (Effects(), {}) if density.exact else read_priors(density)
-            searched = Kept(density) if density.exact else Coordinates.non_centred(density, effects)
+            coordinates = Coordinates.non_centred(density, effects)
+            if not candidates:
+                sampler_in(coordinates)  # It takes longest to compile, so it begins when it can.
+            recorder = Recorder(density, dims, coords, omit)
+            checks.check_result_size(chains * draws, recorder.width)
+            searched = Kept(density) if density.exact else coordinates
             evaluate = searched.evaluator()
-            points = find_starts(
-                searched, evaluate, max(count_starts(density, starts), chains), init, rng
-            )
+            count = max(count_starts(density, starts), chains)
+            points = find_starts(searched, evaluate, count, init, rng)
             effects = with_scaled(effects, candidates, density, evaluate, points.points[0].position)
             coordinates = Coordinates.non_centred(density, effects)
-            # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
-            rank = min(density.layout.size, 400 if density.guards else 64)
-            sampler = nuts.Sampler(coordinates, rank, max_tree_depth, chains, saved, bar.tick)
+            sampler = sampler_in(coordinates)
             prepare_report()
 
             bar.stage("search")

@@ -168,18 +168,19 @@ class Recorder:
 
     def _record(self, position: Array, key: Array, placement: Placement, floats: list) -> Records:
         density, model = self._density, self._density.original(floats)
-        whole = score = density.score(position, floats)
+        free = density.layout.unflatten(position)
         stats: dict[str, Array] = {}
-        if (conditional := score.conditional) is not None:
-            free = density.layout.unflatten(position)
+        if density.marginal:
+            score = density.score(position, floats)
+            assert score.conditional is not None
             key, noise_key = jax.random.split(key)
-            noise = free.pop(NOISE, jax.random.normal(noise_key, conditional.mode.shape))
-            latents, stats = place_latents(conditional, noise, placement)
-            whole = runs.score(model, free | latents)
-            is_possible = jnp.isfinite(whole.log_joint)
-            stats["latent_log_weight"] += jnp.where(is_possible, 0, -jnp.inf)
-        unknowns = {name: whole.values[name] for name in density.whole.shapes}
-        predicted = runs.replicate(model, unknowns, key)
+            noise = free.pop(NOISE, jax.random.normal(noise_key, score.conditional.mode.shape))
+            latents, stats = place_latents(score.conditional, noise, placement)
+            whole, predicted = runs.score_and_replicate(model, free | latents, key)
+            stats["latent_log_weight"] += jnp.where(jnp.isfinite(whole.log_joint), 0, -jnp.inf)
+        else:
+            whole, predicted = runs.score_and_replicate(model, free, key)
+            score = whole
         sources = (whole.values, whole.log_probs, whole.log_probs, predicted)
         groups = {
             group: {name: source[name] for name in self._kept(group) if name in source}

@@ -90,6 +90,10 @@ def draw_prior(
 
 def score(model: Callable, free: dict[str, Array]) -> Score:
     """Run the model at the unconstrained values `free`."""
+    return _scored(model, free)[0]
+
+
+def _scored(model: Callable, free: dict[str, Array]) -> tuple[Score, dict[str, Any]]:
     fixed = handlers.substitute(model, substitute_fn=functools.partial(_constrain, free))
     log_probs, trace = compute_log_probs(_FixedKeys(fixed), (), {}, {}, sum_log_prob=False)
     log_jacobians = [
@@ -101,7 +105,7 @@ def score(model: Callable, free: dict[str, Array]) -> Score:
     def values_of(*wanted: str) -> dict[str, Array]:
         return {name: jnp.asarray(trace[name]["value"]) for name in kinds if kinds[name] in wanted}
 
-    return Score(
+    found = Score(
         log_joint=sum(map(jnp.sum, log_probs.values()), jnp.zeros(())),
         log_jacobian=sum(map(jnp.sum, log_jacobians), jnp.zeros(())),
         values=values_of("latent", "deterministic"),
@@ -109,6 +113,7 @@ def score(model: Callable, free: dict[str, Array]) -> Score:
         statuses=values_of("guard"),
         conditional=conditional_of(trace),
     )
+    return found, trace
 
 
 def move(
@@ -133,26 +138,55 @@ def move(
     return free
 
 
-def replicate(model: Callable, latents: dict, key: Array) -> dict[str, Array]:
-    """New data given `latents`. Each new observation takes the old one's place downstream."""
-    drawn = set()
+def score_and_replicate(
+    model: Callable, free: dict[str, Array], key: Array
+) -> tuple[Score, dict[str, Array]]:
+    """The score, and new data. Each new observation takes the old one's place downstream."""
+    found, trace = _scored(model, free)
+    observed = {name: site for name, site in trace.items() if kind_of(site) == "observed"}
+    given = handlers.substitute(model, data={name: found.values[name] for name in free})
+    if not _reads_observations(given, {name: site["value"] for name, site in observed.items()}):
+        # A second run would be the same up to the draws, and would compile every solve again.
+        keys = jax.random.split(key, len(observed))
+        drawn = {
+            name: _redraw(observed[name], key) for name, key in zip(observed, keys, strict=True)
+        }
+        return found, {name: value for name, value in drawn.items() if value is not None}
+    names = set()
 
     def redraw(site: dict[str, Any]) -> Array | None:
-        if kind_of(site) != "observed":
-            return None
-        distribution, shape = site["fn"], jnp.shape(site["value"])
-        batch_shape = shape[: len(shape) - distribution.event_dim]
-        expanded = distribution.expand(jnp.broadcast_shapes(distribution.batch_shape, batch_shape))
-        try:
-            value = expanded(rng_key=numpyro.prng_key())
-        except NotImplementedError:
-            return None
-        drawn.add(site["name"])
+        value = _redraw(site, numpyro.prng_key()) if kind_of(site) == "observed" else None
+        if value is not None:
+            names.add(site["name"])
         return value
 
-    seeded = handlers.substitute(handlers.seed(model, key), data=latents)
-    trace = handlers.trace(handlers.substitute(seeded, substitute_fn=redraw)).get_trace()
-    return {name: site["value"] for name, site in trace.items() if name in drawn}
+    again = handlers.substitute(handlers.seed(given, key), substitute_fn=redraw)
+    trace = handlers.trace(again).get_trace()
+    return found, {name: site["value"] for name, site in trace.items() if name in names}
+
+
+def _redraw(site: dict[str, Any], key: Array | None) -> Array | None:
+    """A draw of the shape of an observed site's data, if its distribution can be sampled."""
+    distribution, shape = site["fn"], jnp.shape(site["value"])
+    batch_shape = shape[: len(shape) - distribution.event_dim]
+    expanded = distribution.expand(jnp.broadcast_shapes(distribution.batch_shape, batch_shape))
+    try:
+        return expanded(rng_key=key)
+    except NotImplementedError:
+        return None
+
+
+def _reads_observations(model: Callable, observed: dict[str, Array]) -> bool:
+    """Whether the model goes on to use the value of any observed site."""
+
+    def run(observed: dict[str, Array]) -> list:
+        trace = handlers.trace(_FixedKeys(handlers.substitute(model, data=observed))).get_trace()
+        priors = [site["fn"] for site in trace.values() if kind_of(site) == "observed"]
+        return [leaf for leaf in jax.tree.leaves(priors) if isinstance(leaf, jax.core.Tracer)]
+
+    jaxpr = jax.make_jaxpr(run)(observed).jaxpr
+    used = {id(var) for equation in jaxpr.eqns for var in equation.invars}
+    return not used.union(map(id, jaxpr.outvars)).isdisjoint(map(id, jaxpr.invars))
 
 
 def _constrain(free: dict[str, Array], site: dict[str, Any]) -> Array | None:

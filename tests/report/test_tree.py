@@ -77,3 +77,13 @@ def test_arviz_needs_no_extra_argument(fit):
 def test_it_survives_netcdf_unchanged(fit, tmp_path):
     fit.to_netcdf(tmp_path / "fit.nc")
     xr.testing.assert_identical(xr.load_datatree(tmp_path / "fit.nc"), fit)
+
+
+def test_a_new_observation_takes_the_old_ones_place_downstream():
+    def chained():
+        first = numpyro.sample("first", dist.Normal(numpyro.sample("a", dist.Normal())), obs=1.0)
+        numpyro.sample("second", dist.Normal(first, 1e-3), obs=1.0)
+
+    predicted = npo.laplace(chained, progress=False).posterior_predictive
+    np.testing.assert_allclose(predicted["second"], predicted["first"], atol=0.01)
+    assert predicted["first"].std() == pytest.approx(1.5**0.5, rel=0.1)
