@@ -113,7 +113,8 @@ class Assimilation(eqx.Module):
     def mode(self, solver: "DualGaussNewton | None" = None, **keywords: Any) -> Mode:
         """The most probable state, with its weights as `aux`. Keywords go to `minimise`."""
         start = jnp.zeros_like(ravel_pytree(self.background)[0])
-        mode = minimise(self.objective, start, self, solver=solver or DualGaussNewton(), **keywords)
+        solver = solver or DualGaussNewton()  # type: ignore[call-arg]
+        mode = minimise(self.objective, start, self, solver=solver, **keywords)
         return Mode(self.state(mode.value), mode.status, mode.steps, mode.value)
 
     def departures(self, offset: Vector) -> Float[Array, " observations"]:

@@ -78,8 +78,8 @@ class LatentGaussian(eqx.Module):
 
     def mode(self, solver: "LatentGaussianNewton | None" = None, **keywords: Any) -> Mode:
         """The most probable latents, with their weights as `aux`. Keywords go to `minimise`."""
-        start, solver = jnp.zeros_like(self.mean), solver or LatentGaussianNewton()
-        mode = minimise(self.objective, start, self, solver=solver, **keywords)
+        solver = solver or LatentGaussianNewton()  # type: ignore[call-arg]
+        mode = minimise(self.objective, jnp.zeros_like(self.mean), self, solver=solver, **keywords)
         return Mode(self.latents(mode.value), mode.status, mode.steps, mode.value)
 
     def latents(self, weights: Vector) -> Vector:

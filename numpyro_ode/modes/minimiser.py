@@ -50,7 +50,7 @@ def minimise(
         max_steps: The most evaluations of the objective.
         options: For the solver.
     """
-    solver = Newton() if solver is None else solver
+    solver = Newton() if solver is None else solver  # type: ignore[call-arg]
     adjoint = Implicit() if adjoint is None else to_optimistix_adjoint(adjoint)
     _check(x0, solver, adjoint)
     squares = isinstance(solver, optx.AbstractLeastSquaresSolver)
