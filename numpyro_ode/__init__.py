@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from numpyro_ode import linalg, modes, ode
+    from numpyro_ode.data import Events, read_events
     from numpyro_ode.infer import laplace, mcmc
     from numpyro_ode.ode import Doses
     from numpyro_ode.sites.argmin import argmin
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Doses",
+    "Events",
     "Status",
     "argmin",
     "laplace",
@@ -23,17 +25,20 @@ __all__ = [
     "modes",
     "ode",
     "odeint",
+    "read_events",
 ]
 
 # Names load on first use, so that the plain layers never pay for NumPyro, BlackJAX or ArviZ.
 _HOMES = {
     "Doses": "ode",
+    "Events": "data",
     "Status": "status",
     "argmin": "sites.argmin",
     "laplace": "infer",
     "marginalize": "sites.marginalize",
     "mcmc": "infer",
     "odeint": "sites.odeint",
+    "read_events": "data",
 }
 
 
