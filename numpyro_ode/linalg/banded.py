@@ -1,6 +1,7 @@
 """A narrow band about the diagonal, as in a state-space model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,7 +49,7 @@ class Banded(Structure):
 
     def factorise(self, entries: Array) -> _Factors:
         # `pending` is what the columns so far subtract from the next rows and columns.
-        def eliminate(pending: Array, column: Array) -> tuple[Array, tuple[Array, Array]]:
+        def eliminate(pending: Array, column: Array) -> tuple[Array, Any]:
             pending = jnp.pad(pending, (0, 1))
             column = column - pending[0]
             below = column[1:] / column[0]

@@ -97,4 +97,4 @@ class Constrained(Structure):
         # The whitened inverse is I - V^T V + W^T W.
         rows = jax.vmap(self.base.backward, (None, 0))(base, jnp.concatenate([v, w]))
         signs = np.repeat([-1, 1], len(v)).astype(rows.dtype)[:, None]
-        return self.base.add_outer(self.base.selected_inverse(base), signs * rows, rows)
+        return self.base.add_outer(self.base.selected_inverse(base), rows * signs, rows)

@@ -39,7 +39,8 @@ def find_pattern(touches: Touches, size: int) -> sparse.csr_array:
             is_open[long] = False
         width //= _SPLIT
         rows, ranges = _refine(touches, rows[is_open[rows]], ranges[is_open[rows]], width, is_open)
-    return symmetric_pattern(_marks(*np.hstack([(rows, ranges), *found]), (size, size)))
+    rows, columns = np.hstack([(rows, ranges), *found])
+    return symmetric_pattern(_marks(rows, columns, (size, size)))
 
 
 def find_short_rows(

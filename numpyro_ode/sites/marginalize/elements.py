@@ -70,7 +70,7 @@ class Elements:
 
             return jax.jvp(slope, (x,), (b,))[1]
 
-        directions = self._directions.astype(x.dtype)
+        directions = jnp.asarray(self._directions, x.dtype)
         own = jax.vmap(second_derivative)(*(directions[side] for side in self._pairs))
         _, multiply = jax.linearize(jax.grad(lambda x: total(chosen(x, False))), x)
         rest = products(multiply, jnp.asarray(self._probes, x.dtype))

@@ -26,7 +26,7 @@ from numpyro_ode.sites.marginalize.outside import Outside, show
 from numpyro_ode.sites.marginalize.plan import Plan, Planner
 from numpyro_ode.sites.marginalize.probing import trace_exploration
 from numpyro_ode.sites.marginalize.quadrature import check_quadrature
-from numpyro_ode.sites.marginalize.survey import Call, Survey, survey, trace_alone
+from numpyro_ode.sites.marginalize.survey import Call, Survey, shapes_of, survey, trace_alone
 from numpyro_ode.sites.marginalize.terms import Terms, choosing, read_terms
 from numpyro_ode.status import Status
 
@@ -200,6 +200,11 @@ class Marginal:
     ) -> tuple[Conditional, dict[str, Array]]:
         def terms(inputs: dict[str, Array], x: Vector) -> Terms:
             trace = trace_alone(call, choosing(sites.layout, x, inputs))
+            if changed := set(shapes_of(trace, exclude=sites.inputs)) ^ set(sites.shapes):
+                raise ValueError(
+                    f"Site '{min(changed)[0]}' has another shape than this model was prepared for. "
+                    "Call `prepared` with the new data."
+                )
             return read_terms(trace, sites, x, plan.idle, self._options.fisher)
 
         start = outside.start

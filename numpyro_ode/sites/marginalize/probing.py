@@ -16,7 +16,7 @@ from numpyro_ode.modes.quadratic import generic_vector
 from numpyro_ode.sites.marginalize.coordinates import Site, centre, transform_of
 from numpyro_ode.sites.marginalize.function import Function
 from numpyro_ode.sites.marginalize.survey import Call, Survey, is_unobserved, trace_alone
-from numpyro_ode.sites.marginalize.terms import Key, Terms, flatten, own_part, read_terms
+from numpyro_ode.sites.marginalize.terms import Key, Terms, flatten, own_part, read_terms, total
 from numpyro_ode.status import Status
 
 _BATCH = 16
@@ -174,7 +174,7 @@ def _linearise(
 ) -> tuple[Array, Any, Terms, Array]:
     def weighted(offsets: Array) -> tuple[Array, Terms]:
         terms = exploration(point, idle, offsets)
-        return sum(weights[key] * jnp.sum(logs) for key, logs in terms.logs.items()), terms
+        return total({key: weights[key] * logs for key, logs in terms.logs.items()}), terms
 
     def slopes(offsets: Array) -> tuple[tuple[Array, Array], Terms]:
         gradient, terms = jax.grad(weighted, has_aux=True)(offsets)

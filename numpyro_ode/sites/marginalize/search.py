@@ -1,7 +1,7 @@
 """The search for the latents' mode."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -66,7 +66,7 @@ def _score(integrand: Integrand, x: Vector, tolerances: list[float], max_steps: 
     It can't see a saddle but is repelled by one, so it gets a kick between the rounds.
     """
 
-    def descend(start: Vector, tolerance: Array) -> tuple[Vector, Found]:
+    def descend(start: Vector, tolerance: Any) -> tuple[Vector, Found]:
         evaluate = partial(integrand.evaluate, fisher=True)
         found = modes.newton(evaluate, start, rtol=tolerance, atol=tolerance, max_steps=max_steps)
         x = _polished(integrand.plan, found)

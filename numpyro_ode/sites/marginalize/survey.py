@@ -30,8 +30,9 @@ class Survey:
     """Every sample site is a latent, observed or kept."""
 
     layout: Layout
-    observed: tuple[tuple[str, tuple[int, ...]], ...]
-    """With their shapes, so that equal surveys have the same terms."""
+    observed: tuple[str, ...]
+    shapes: tuple
+    """Of the latents and the observations, so that equal surveys have the same terms."""
     inputs: tuple[str, ...]
     """The kept sites and the params."""
     children: tuple[str, ...]
@@ -107,20 +108,25 @@ def survey(call: Call, sites: Sequence[str]) -> Survey:
                 f"The support of site '{name}' depends on a marginalised site. Marginalise "
                 f"'{name}' too, or rewrite it with fixed bounds."
             )
-    observed = {
-        name: jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
-        for name, site in trace.items()
-        if site["type"] == "sample" and site["is_observed"]
-    }
+    observed = [n for n, site in trace.items() if site["type"] == "sample" and site["is_observed"]]
     params = [name for name, site in trace.items() if site["type"] in ("param", "mutable")]
     derived = {name: _any(depends[name][0]) for name in depends if name not in kept}
     return Survey(
         layout=Layout(tuple(latents)),
-        observed=tuple(observed.items()),
+        observed=tuple(observed),
+        shapes=shapes_of(trace, exclude=kept),
         inputs=(*kept, *params),
         children=tuple(name for name in kept if depends[name][1]),
         shown=tuple(name for name, varies in derived.items() if not varies),
         hidden=frozenset([*sites, *observed, *(name for name in derived if derived[name])]),
+    )
+
+
+def shapes_of(trace: dict[str, Site], exclude: Sequence[str]) -> tuple:
+    return tuple(
+        (name, site["fn"].shape(), jnp.shape(site["value"]))
+        for name, site in trace.items()
+        if site["type"] == "sample" and name not in exclude
     )
 
 

@@ -64,7 +64,7 @@ def read_terms(
     standard normal density, which integrates to one.
     """
     layout, terms = survey.layout, Terms({}, {}, {})
-    for name in [*dict(survey.observed), *layout.by_name, *survey.children]:
+    for name in [*survey.observed, *layout.by_name, *survey.children]:
         site = trace[name]
         if is_guard(site):
             terms.statuses[name] = jnp.asarray(site["value"])

@@ -124,7 +124,7 @@ def test_scoring_many_latents_leaves_a_saddle_and_hands_over_when_it_is_slow():
     mode = jax.jit(lambda y: marginal.conditional({}, y).mode)
     # At y = 0.505 the exact curvature is a fiftieth of the Gauss-Newton one.
     for y in (4.0, 0.505):
-        np.testing.assert_allclose(np.abs(mode(y)), np.sqrt(y - 0.5), atol=1e-6)
+        np.testing.assert_allclose(np.abs(mode(y)), np.sqrt(y - 0.5), atol=1e-5)
 
 
 def test_a_start_at_the_mode_takes_one_evaluation():

@@ -122,6 +122,12 @@ def test_a_declared_structure_that_misses_an_entry_is_an_error():
         npo.marginalize(pairs, "z", structure=linalg.Diagonal(5)).prepared(*data)
 
 
+def test_a_prepared_model_refuses_data_of_another_shape():
+    prepared = npo.marginalize(effects, "a", structure="dense").prepared(*np.ones((3, 4), int))
+    with pytest.raises(ValueError, match="'y' has another shape"):
+        log_density(prepared, tuple(np.ones((3, 5), int)), {}, {"scale": 1.0, "b": np.zeros(2)})
+
+
 def test_new_values_give_the_same_structure_object():
     marginal, partner = npo.marginalize(pairs, "z"), rng().permutation(30)
     first, second = (marginal.prepared(partner, y).structure for y in rng().normal(size=(2, 30)))
