@@ -174,4 +174,6 @@ def _typical(distribution: dist.Distribution) -> Array:
         return value
     if isinstance(distribution, dist.Cauchy | dist.StudentT):
         return distribution.loc
+    if isinstance(distribution, dist.HalfCauchy):
+        return distribution.scale
     return distribution.mean

@@ -51,13 +51,12 @@ class Planner:
         self._by_shapes: dict[Hashable, Plan] = {}
 
     def plan(self, survey: Survey, exploration: Function) -> Plan:
-        layout = survey.layout
         if not exploration.is_concrete:
             return self._by_shapes.get(survey) or self._without_data(survey)
         key = exploration.program, _digest(list(map(_plain, exploration.inputs)))
         if key not in self._by_data:
             with jax.core.eval_context():
-                _remember(self._by_data, key, self._find(layout, exploration))
+                _remember(self._by_data, key, self._find(survey, exploration))
         return _remember(self._by_shapes, survey, self._by_data[key])
 
     def _without_data(self, survey: Survey) -> Plan:
@@ -71,14 +70,15 @@ class Planner:
         plan = Plan(self._structure(layout, self._declared), np.zeros(layout.size, bool))
         return _remember(self._by_shapes, survey, plan)
 
-    def _find(self, layout: Layout, exploration: Function) -> Plan:
+    def _find(self, survey: Survey, exploration: Function) -> Plan:
+        layout = survey.layout
         idle = np.zeros(layout.size, bool)
         is_masked = np.concatenate([np.full(site.size, site.is_masked) for site in layout.latents])
         is_plain = layout.size == 1 or isinstance(self._declared, str)
         if is_plain and not is_masked.any():
             structure = self._structure(layout, "dense")
             return self._once((structure,), lambda: Plan(structure, idle))
-        probes = Probes(exploration, layout.size)
+        probes = Probes(exploration, survey)
         if is_masked.any():
             idle = is_masked & ~probes.of([k for k in probes.sizes if k[1] == "density"]).reached()
             probes = probes.of(probes.sizes, idle)

@@ -146,6 +146,18 @@ def test_a_link_is_found_behind_a_branch_a_zero_default_and_a_large_covariate():
     assert npo.marginalize(model, "z").prepared().structure == linalg.Blocks(3, 2)
 
 
+def test_links_are_found_in_any_units():
+    metres = 5000 * np.arange(20.0)
+
+    def model():
+        length = numpyro.sample("length", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        kernel = jnp.exp(-((np.subtract.outer(metres, metres) / length) ** 2)) + 1e-6 * np.eye(20)
+        f = numpyro.sample("f", dist.MultivariateNormal(np.zeros(20), 1e-18 * kernel))
+        numpyro.sample("y", dist.Poisson(jnp.exp(1e9 * f)), obs=np.ones(20))
+
+    assert npo.marginalize(model, "f").prepared().structure == linalg.Dense(20)
+
+
 def test_a_dense_hessian_too_large_for_memory_is_refused_with_its_cause():
     def model():
         steps = numpyro.sample("steps", dist.Normal(np.zeros(20_000)))

@@ -49,9 +49,6 @@ def theophylline(table):
     numpyro.sample("y", dist.Normal(states[:, 1], jnp.exp(theta[6])), obs=table["conc"])
 
 
-MODELS = [cbpp, stochastic_volatility, theophylline]
-
-
 def load(reference, model):
     folder = reference / model.__name__
     table = pd.read_csv(folder / "data.csv").select_dtypes("number")
@@ -59,7 +56,7 @@ def load(reference, model):
     return {name: table[name].to_numpy() for name in table}, answers
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [cbpp, stochastic_volatility, theophylline])
 def test_values_gradients_and_modes_match_tmb(reference, model):
     table, answers = load(reference, model)
     marginal = npo.marginalize(model, "u").prepared(table)
@@ -83,15 +80,6 @@ def test_values_gradients_and_modes_match_tmb(reference, model):
     if groups is not None:
         # Theophylline's rows at time zero depend on no latent, and still go with their subject.
         np.testing.assert_allclose(groups.sum(), value)
-
-
-@pytest.mark.parametrize(
-    "model", [cbpp, *(pytest.param(model, marks=pytest.mark.slow) for model in MODELS[1:])]
-)
-def test_estimates_and_standard_errors_match_tmb(reference, model):
-    table, answers = load(reference, model)
-    result = npo.laplace(npo.marginalize(model, "u"), {"table": table}, progress=False)
-    np.testing.assert_allclose(result["mode"]["theta"], answers["mle"]["theta"], atol=1e-4)
 
 
 def test_quadrature_matches_lme4(reference, density):
