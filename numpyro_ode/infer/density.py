@@ -1,7 +1,6 @@
 """A model with its data, as a log density over one flat, unconstrained vector."""
 
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -15,13 +14,10 @@ from numpyro_ode.infer import runs
 from numpyro_ode.infer.data import Data
 from numpyro_ode.infer.latents import with_latents
 from numpyro_ode.infer.layout import Layout, in_words
-from numpyro_ode.infer.programs import compile_in_background
+from numpyro_ode.infer.programs import compile_in_background, programs_of
 from numpyro_ode.infer.warn import warn
 from numpyro_ode.sites.fingerprint import fingerprint
 from numpyro_ode.sites.marginalize import Marginal
-
-_MODELS_KEPT = 8
-_programs: OrderedDict[tuple, tuple[Any, dict]] = OrderedDict()
 
 # The shape of a key's data, which NumPy can make with no compilation.
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -83,7 +79,7 @@ class Density:
                 "estimate one, sample it from a prior, which may be `ImproperUniform`."
             )
         self.fingerprint = (repr((self.layout, self.whole)), fingerprint(prior.jaxpr))
-        self._programs = _programs_of(self.model, self.fingerprint)
+        self._programs = programs_of(self.model, self.fingerprint)
         self.guards = self.layout.names("guard")
         self.position = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
         self.score = jax.jit(self._score)
@@ -230,16 +226,6 @@ def masked(point: Point) -> Point:
         log_density=jnp.where(good, point.log_density, -jnp.inf),
         gradient=jnp.where(good, point.gradient, 0.0),
     )
-
-
-def _programs_of(model: Callable, trace: tuple) -> dict:
-    # Models with equal traces can differ in their derivative rules, so identity counts as well.
-    function = getattr(model, "__func__", model)
-    key = (id(function), *trace)
-    _programs[key] = _programs.pop(key, (function, {}))  # Holding the model keeps its id its own.
-    while len(_programs) > _MODELS_KEPT:
-        _programs.popitem(last=False)
-    return _programs[key][1]
 
 
 def random_keys(rng: np.random.Generator, count: int) -> np.ndarray:

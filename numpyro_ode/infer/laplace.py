@@ -113,17 +113,17 @@ def laplace(
             "log_density": float(mode.point.log_density),
             "log_evidence": float(log_density + mode.log_volume),
         }
-        records, stats = None, dict[str, np.ndarray]()
+        records, stats, failed = None, dict[str, np.ndarray](), dict[str, np.ndarray]()
         if draws:
-            records, stats = _draw(density, recorder, mode, draws, rng)
+            records, stats, failed = _draw(density, recorder, mode, draws, rng)
             weights = smoothed_weights(stats["lp"] - stats["log_q"])
             stats["log_weight"], attrs["pareto_k"] = weights
             attrs |= judge_latents(records.latents)
             if not weights.are_reliable:
                 warn(
                     f"The Gaussian is a poor fit (Pareto k {weights.pareto_k:.2f}), so its "
-                    "intervals and log evidence are unreliable. Use `mcmc`, or integrate any "
-                    "random effects out with `marginalize` first."
+                    "intervals and log evidence are unreliable. Use `mcmc`"
+                    + ("." if density.marginal else ", or `marginalize` any random effects first.")
                 )
         bar.stage("done")
         attrs["warnings"] = "\n".join(warnings)
@@ -134,7 +134,9 @@ def laplace(
             "column": ("column", layout.labels()),
         }
         fixed = {"estimate": estimate, "standard_error": standard_error}
-        return recorder.tree(records, stats, attrs | bar.seconds, fixed, {"gaussian": gaussian})
+        return recorder.tree(
+            records, stats, attrs | bar.seconds, fixed, {"gaussian": gaussian}, {"failed": failed}
+        )
 
 
 def _estimates(
@@ -161,8 +163,11 @@ def _estimates(
 
 def _draw(
     density: Density, recorder: Recorder, mode: Peak, count: int, rng: np.random.Generator
-) -> tuple[Records, dict[str, np.ndarray]]:
-    """Draws from the Gaussian. One at which the model has no density is drawn again."""
+) -> tuple[Records, dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Draws from the Gaussian. One at which the model has no density is drawn again.
+
+    The last result has the unknowns of the first draws if any failed, to go with their `failures`.
+    """
 
     def attempt(count: int) -> tuple[Records, np.ndarray]:
         noise = rng.standard_normal((1, count, len(mode.factor)))
@@ -171,12 +176,18 @@ def _draw(
 
     drawn = records, log_q = attempt(count)
     failures = records.failures.copy()
+    unknowns = records.posterior.keys() & density.layout.shapes if failures.any() else ()
+    failed = {name: records.posterior[name].copy() for name in unknowns}
     checks.warn_of_failures(density, failures, "draws from the Gaussian, which were drawn again")
     if lost := np.sum(~np.isfinite(records.log_density) & ~failures.any(axis=-1)):
         warn(f"The model has no density at {lost} of {count} draws, which were drawn again.")
     for _ in range(100):
         if not (bad := ~np.isfinite(records.log_density)).any():
-            return records, {"lp": records.log_density, "log_q": log_q, "failures": failures}
+            return (
+                records,
+                {"lp": records.log_density, "log_q": log_q, "failures": failures},
+                failed,
+            )
         for old, new in zip(*map(jax.tree.leaves, (drawn, attempt(bad.sum()))), strict=True):
             old[bad] = new[0]
     raise ValueError(

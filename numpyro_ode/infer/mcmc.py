@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _TARGETS = (0.85, 0.95, 0.99)
+# The metric is dense for few unknowns, and for more is diagonal but for some directions.
+_LARGEST_DENSE, _LOW_RANK = 200, 64
 
 
 def mcmc(
@@ -96,8 +98,7 @@ def mcmc(
         from numpyro_ode.infer.warmup import start_chains, warm_up
 
         options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init, exact)
-        # Where a gradient involves a solve, it dwarfs the cost of a dense metric.
-        rank = min(density.layout.size, 400 if density.guards else 64)
+        rank = density.layout.size if density.layout.size <= _LARGEST_DENSE else _LOW_RANK
         with Checkpoint(checkpoint, density, options) as saved:
 
             def sampler_in(coordinates: Coordinates) -> nuts.Sampler:
@@ -144,7 +145,7 @@ def mcmc(
         records, drawn = sampled.records, sampled.draws
         checks.warn_of_failures(density, drawn.failures, "trajectories")
         checks.warn_of_sampling(
-            density.whole if exact else density.layout,
+            density.whole if density.exact else density.layout,
             drawn,
             records.posterior,
             max_tree_depth,
@@ -156,6 +157,7 @@ def mcmc(
         attrs = {
             "engine": "mcmc",
             "seed": str(seed),
+            "exact": int(density.exact),
             "partial": int(drawn.lp.shape[1] < draws),
             "warmup": sampled.warmup,
             "target_accept": sampled.target_accept,

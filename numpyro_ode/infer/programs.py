@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,9 @@ from jaxtyping import PyTree
 from threadpoolctl import threadpool_limits
 
 CORES = os.cpu_count() or 1
+_MODELS_KEPT = 8
 
+_programs: OrderedDict[tuple, tuple[Any, dict]] = OrderedDict()
 _worker = threading.local()
 
 
@@ -26,6 +29,17 @@ def computing() -> Iterator[None]:
     """
     with jax.enable_x64(True), threadpool_limits(1, "blas"):
         yield
+
+
+def programs_of(model: Callable, trace: tuple) -> dict:
+    """Where to keep the compiled programs of one of the last few models, by name."""
+    # Models with equal traces can differ in their derivative rules, so identity counts as well.
+    function = getattr(model, "__func__", model)
+    key = (id(function), *trace)
+    _programs[key] = _programs.pop(key, (function, {}))  # Holding the model keeps its id its own.
+    while len(_programs) > _MODELS_KEPT:
+        _programs.popitem(last=False)
+    return _programs[key][1]
 
 
 def compile_in_background(traced: jax.stages.Traced, **options: Any) -> Callable:

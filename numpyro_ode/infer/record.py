@@ -117,8 +117,12 @@ class Recorder:
         attrs: Mapping[str, Any],
         fixed: Mapping[str, Mapping[str, np.ndarray]] | None = None,
         extras: Mapping[str, Mapping[str, tuple]] | None = None,
+        drawn: Mapping[str, Mapping[str, np.ndarray]] | None = None,
     ) -> "xr.DataTree":
-        """The result. `sample_stats["failures"]` holds bit masks, which are counted by cause."""
+        """The result. `sample_stats["failures"]` holds bit masks, which are counted by cause.
+
+        `fixed` and `drawn` are further groups of sites' values, without and with sample axes.
+        """
         from numpyro_ode.report.tree import build_tree  # Slow to import; see `prepare_report`.
 
         def in_order(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -126,11 +130,7 @@ class Recorder:
 
         stats: dict[str, tuple] = {name: (SAMPLE_DIMS, v) for name, v in sample_stats.items()}
         if "failures" in stats:
-            masks = np.bitwise_or.reduce(sample_stats["failures"], axis=-1)
-            causes = [status for status in Status if status]
-            counts = np.stack([masks >> status & 1 for status in causes], axis=-1).astype(np.int8)
-            stats["failures"] = ([*SAMPLE_DIMS, "cause"], counts)
-            stats["cause"] = ("cause", [status.name for status in causes])
+            stats |= failure_stats(sample_stats["failures"])
         by_group = None
         if records and records.latents:
             stats["inner_evaluations"] = (SAMPLE_DIMS, records.latents["inner_evaluations"])
@@ -140,8 +140,9 @@ class Recorder:
             )
             by_group = records.latents.get("log_marginals")
         fixed = {"observed_data": self._density.observed(), **(fixed or {})}
+        drawn = {**{group: getattr(records, group) for group in GROUPS if records}, **(drawn or {})}
         return build_tree(
-            {group: in_order(getattr(records, group)) for group in GROUPS if records},
+            {group: in_order(arrays) for group, arrays in drawn.items()},
             {group: in_order(arrays) for group, arrays in fixed.items()},
             self._labels,
             {"sample_stats": stats, **(extras or {})},
@@ -190,6 +191,15 @@ class Recorder:
         return Records(
             **groups, log_density=log_density, failures=density.failures(score), latents=stats
         )
+
+
+def failure_stats(masks: np.ndarray) -> dict[str, tuple]:
+    """The variables that say which causes occurred in each draw, from a mask for each guard."""
+    masks = np.bitwise_or.reduce(masks, axis=-1)
+    causes = [status for status in Status if status]
+    counts = np.stack([masks >> status & 1 for status in causes], axis=-1).astype(np.int8)
+    names = [status.name for status in causes]
+    return {"failures": ([*SAMPLE_DIMS, "cause"], counts), "cause": ("cause", names)}
 
 
 def _has_bad_latents(records: Records) -> np.ndarray:

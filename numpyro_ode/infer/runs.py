@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array, Float, Int
@@ -55,6 +56,8 @@ def draw_prior(
                 f"Plate '{site['name']}' subsamples, which makes the density random. "
                 "Remove its `subsample_size`."
             )
+        if kind_of(site) == "observed":
+            _check_data(site)
         if kind_of(site) != "latent" or site["value"] is not None:
             return None
         transform, key = transform_of(site), site["kwargs"]["rng_key"]
@@ -83,7 +86,6 @@ def draw_prior(
                 families[name] = family
         elif site.kind == "observed":
             observed[name] = jnp.broadcast_to(jnp.asarray(value), site.shape)
-            _check_broadcast(name, trace[name])
     shapes = {name: jnp.shape(value) for name, value in free.items()}
     return Layout(sites, shapes), PriorDraw(free, families, observed)
 
@@ -227,10 +229,20 @@ class _FixedKeys(numpyro.primitives.Messenger):
             msg["value"] = jax.random.key(0)
 
 
-def _check_broadcast(name: str, site: dict[str, Any]) -> None:
-    given, expected = jnp.shape(site["value"]), site["fn"].shape()
-    if math.prod(jnp.broadcast_shapes(given, expected)) > max(map(math.prod, (given, expected))):
+def _check_data(site: dict[str, Any]) -> None:
+    try:
+        given, expected = jnp.asarray(site["value"]).shape, site["fn"].shape()
+    except (TypeError, ValueError):
+        raise TypeError(f"The data of site '{site['name']}' are not an array of numbers.") from None
+    shapes = (
+        f"Site '{site['name']}' has data of shape {given} and a distribution of shape {expected}"
+    )
+    try:
+        size = math.prod(np.broadcast_shapes(given, expected))
+    except ValueError:
+        raise ValueError(f"{shapes}, which don't match.") from None
+    if size > max(map(math.prod, (given, expected))):
         warn(
-            f"Site '{name}' has data of shape {given} and a distribution of shape {expected}, so "
-            "every datum is compared with every prediction. Reshape one to match the other."
+            f"{shapes}, so every datum is compared with every prediction. Reshape one to match "
+            "the other."
         )

@@ -80,11 +80,14 @@ def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
             examined += 1
             if end.inner is not None:  # The latents may have been led into a poor mode on the way.
                 end = max(end, evaluate(end.position), key=lambda point: point.log_density)
-            peak = examine(evaluate, end, starts.scale, precise=precise)
+            # A second mode is claimed only once the search has fully converged on it.
+            peak = examine(evaluate, end, starts.scale, precise=precise or bool(modes))
             if not peak.is_mode:
                 strays.append(peak)
                 unsettled.append(start)
-            elif not any(_belongs(peak.point, mode) for mode in modes):
+            elif not any(
+                _belongs(peak.point, mode) or _belongs(mode.point, peak) for mode in modes
+            ):
                 modes.append(peak)
     stray = max(strays, key=lambda peak: peak.point.log_density, default=None)
     if not modes:
@@ -119,10 +122,12 @@ def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: boo
         if precise:
             doubtful |= (np.abs(curvatures - 1) > 0.9) | (attempt == 0)
         if precise and not doubtful.any():
-            longer = 3 * _STEP
-            bent = _bend(evaluate, point, longer * factor.sum(axis=1), central=True)
-            doubtful = ~(np.abs(factor.T @ bent / longer - 1) < 0.3)
-            polished = evaluate(point.position + factor @ slope, point)  # For the last digits.
+            # One Newton step gives the last digits.
+            steps = 3 * _STEP * factor.sum(axis=1), factor @ slope
+            further, polished = in_threads(functools.partial(_step, evaluate, point), steps)
+            if np.isfinite(further.log_density):
+                bent = factor.T @ (point.gradient - further.gradient) / (3 * _STEP)
+                doubtful = np.abs(bent - 1) > 0.3
             point = polished if np.isfinite(polished.log_density) else point
             break
         if not doubtful.any():
@@ -131,11 +136,15 @@ def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: boo
     return Peak(point, factor, doubtful)
 
 
+def _step(evaluate: Evaluate, point: Point, step: np.ndarray) -> Point:
+    return evaluate(point.position + step, point)
+
+
 def _climb_on(evaluate: Evaluate, point: Point, factor: np.ndarray, gain: float) -> Point:
     newton = factor.T @ point.gradient
     if np.linalg.norm(newton) < 0.1:
         # A gain this small can drown in a solver's error, while the gradient still shows the way.
-        moved = evaluate(point.position + factor @ newton, point)
+        moved = _step(evaluate, point, factor @ newton)
         if np.isfinite(moved.log_density) and moved.log_density > point.log_density - 0.01:
             return moved
     return climb(evaluate, point, factor, gain, steps=300)
@@ -144,8 +153,8 @@ def _climb_on(evaluate: Evaluate, point: Point, factor: np.ndarray, gain: float)
 def _bend(evaluate: Evaluate, point: Point, step: np.ndarray, *, central: bool) -> np.ndarray:
     """The negative Hessian times `step`, by differences of the gradient."""
     for share in 0.01 ** np.arange(4):  # Shorter steps, if the density ends close by.
-        ahead = evaluate(point.position + share * step, point)
-        behind = evaluate(point.position - share * step, point) if central else point
+        ahead = _step(evaluate, point, share * step)
+        behind = _step(evaluate, point, -share * step) if central else point
         if np.isfinite(ahead.log_density + behind.log_density):
             return (behind.gradient - ahead.gradient) / (2 * share if central else share)
     return np.zeros_like(step)

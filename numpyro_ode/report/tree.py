@@ -1,6 +1,7 @@
 """The one `DataTree` that every engine returns."""
 
 import importlib.metadata
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,8 +41,8 @@ def build_tree(
         for group, variables in (groups | dict(extras)).items()
         if variables
     }
-    if len(datasets.get("log_likelihood", ())) > 1:
-        datasets["log_likelihood"] = _joined(datasets["log_likelihood"])
+    if "log_likelihood" in datasets:
+        datasets["log_likelihood"] = _fit_for_loo(datasets["log_likelihood"])
     if by_group is not None and "log_likelihood" in datasets:
         # As a coordinate it is there for `var_name="by_group"`, yet no rival for the default.
         datasets["log_likelihood"] = datasets["log_likelihood"].assign_coords(
@@ -65,22 +66,36 @@ def _dataset(variables: Mapping[str, tuple], coords: Arrays) -> xr.Dataset:
     )
 
 
-def _joined(log_likelihood: xr.Dataset) -> xr.Dataset:
-    """All observations as the only variable, which `az.loo` needs in order to choose one.
+def _fit_for_loo(log_likelihood: xr.Dataset) -> xr.Dataset:
+    """One variable with an entry for each real observation, which is what `az.loo` needs.
 
-    The sites stay as coordinates, so `log_likelihood["y"]` and `var_name="y"` still find them.
+    If there are several sites, or masked entries, that variable is a new one. The sites then stay
+    as coordinates, so `log_likelihood["y"]` and `var_name="y"` still find them.
     """
     sites = list(log_likelihood.values())
-    flat = [site.to_numpy().reshape(*site.shape[:2], -1) for site in sites]
-    joined = np.concatenate(flat, axis=-1)
-    parts = np.split(joined, np.cumsum([part.shape[-1] for part in flat])[:-1], axis=-1)
+    shape = sites[0].shape[:2]
+    flat = [site.to_numpy().reshape(*shape, -1) for site in sites]
+    joined = np.concatenate(flat, axis=-1) if len(flat) > 1 else flat[0]
+    is_observed, is_constant = joined.any(axis=(0, 1)), np.ptp(joined, axis=(0, 1)) == 0
+    # ArviZ refuses an observation that no unknown affects, so its last digits are made to vary.
+    ramp = np.linspace(1, 1 + 1e-11, math.prod(shape)).reshape(*shape, 1)
+    joined[..., is_observed & is_constant] *= ramp
+    parts = np.split(joined, np.cumsum([math.prod(site.shape[2:]) for site in sites])[:-1], axis=-1)
     views = {
         site.name: (site.dims, part.reshape(site.shape))
         for site, part in zip(sites, parts, strict=True)
     }
-    names = [
-        f"{site.name}{list(index) or ''}" for site in sites for index in np.ndindex(site.shape[2:])
-    ]
+    if is_observed.all() and len(sites) == 1:
+        return log_likelihood.assign(views)
+    names = np.array(
+        [
+            f"{site.name}{list(index) or ''}"
+            for site in sites
+            for index in np.ndindex(site.shape[2:])
+        ]
+    )
+    if not is_observed.all():
+        joined, names = joined[..., is_observed], names[is_observed]
     dim = f"{JOINED}_dim"
     coords = {**log_likelihood.coords, **views, dim: names}
     return xr.Dataset({JOINED: ([*SAMPLE_DIMS, dim], joined)}, coords)

@@ -68,6 +68,17 @@ def test_an_estimate_at_infinity_is_refused():
             npo.laplace(model, seed=seed, progress=False)
 
 
+@pytest.mark.parametrize("power", [1, 4], ids=["a kink", "no curvature"])
+def test_a_peak_that_is_not_quadratic_is_refused(power):
+    def model():
+        numpyro.sample("b", dist.Normal())
+        numpyro.factor("peak", -(jnp.abs(numpyro.sample("a", FLAT)) ** power))
+
+    for seed in range(5):
+        with pytest.raises(ValueError, match=r"Not identified: a\."):
+            npo.laplace(model, seed=seed, progress=False)
+
+
 def test_the_estimate_does_not_depend_on_the_units():
     def model(unit):
         x = numpyro.sample("x", dist.Normal(3 * unit, unit))
@@ -110,6 +121,7 @@ def test_draws_at_which_a_solve_fails_are_counted_and_replaced():
     with pytest.warns(UserWarning, match="Site 'y' failed"):
         fit = npo.laplace(model, progress=False)
     assert np.isfinite(fit.posterior.y).all()
+    assert (fit.sample_stats.failures.any("cause") == (fit.failed.a > 1)).all()
     assert fit.sample_stats.failures.sum() / 1000 == pytest.approx(special.ndtr(-1), abs=0.04)
 
 

@@ -58,6 +58,16 @@ def test_data_that_are_not_named_are_refused():
         npo.laplace(positive, np.ones(2), progress=False)
 
 
+def test_data_of_the_wrong_kind_or_shape_name_their_site():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal().expand([3]))), obs=y)
+
+    with pytest.raises(TypeError, match="site 'y' are not an array of numbers"):
+        npo.laplace(model, {"y": ["1", "2", "."]}, progress=False)
+    with pytest.raises(ValueError, match=r"'y' has data of shape \(2,\)"):
+        npo.laplace(model, {"y": [1.0, 2.0]}, progress=False)
+
+
 def test_a_column_against_a_row_is_warned_of():
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal().expand([3]))), obs=y)

@@ -87,3 +87,17 @@ def test_a_new_observation_takes_the_old_ones_place_downstream():
     predicted = npo.laplace(chained, progress=False).posterior_predictive
     np.testing.assert_allclose(predicted["second"], predicted["first"], atol=0.01)
     assert predicted["first"].std() == pytest.approx(1.5**0.5, rel=0.1)
+
+
+def test_loo_skips_masked_entries_and_keeps_those_that_no_unknown_affects():
+    x, y = np.array([0.0, 1, 1, 1, 1, 1]), np.array([0.5, np.nan, 0.2, 0.4, 0.6, 0.8])
+
+    def gappy():
+        mean = x * numpyro.sample("a", dist.Normal())
+        numpyro.sample("y", dist.Normal(mean).mask(~np.isnan(y)), obs=y)
+
+    loo = az.loo(npo.laplace(gappy, draws=4000, progress=False), pointwise=True)
+    others = (np.sum(y[2:]) - y[2:]) / 4
+    expected = [stats.norm.logpdf(0.5), *stats.norm(others, 1.25**0.5).logpdf(y[2:])]
+    np.testing.assert_allclose(loo.elpd_i, expected, atol=0.01)
+    assert not loo.warning
