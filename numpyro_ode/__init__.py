@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from numpyro_ode import linalg, modes, ode
+    from numpyro_ode import fields, linalg, modes, ode
     from numpyro_ode.data import Events, read_events
     from numpyro_ode.infer import laplace, mcmc
     from numpyro_ode.ode import Doses
@@ -18,6 +18,7 @@ __all__ = [
     "Events",
     "Status",
     "argmin",
+    "fields",
     "laplace",
     "linalg",
     "marginalize",
