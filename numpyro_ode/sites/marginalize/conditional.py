@@ -30,15 +30,15 @@ class Conditional(eqx.Module):
     status: Int[Array, " groups"]
     evaluations: Int[Array, " groups"]
     _integrand: Integrand
-    _layout: Layout = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
 
     def unravel(self, flat: Vector) -> dict[str, Array]:
         """Each site's value, in NumPyro's unconstrained coordinates."""
-        return self._layout.unconstrained(flat)
+        return self.layout.unconstrained(flat)
 
     def split(self, flat: Vector) -> dict[str, Array]:
         """Each site's part of any flat vector, such as the variances."""
-        return self._layout.split(flat)
+        return self.layout.split(flat)
 
     def draw(self, noise: Vector) -> tuple[Vector, Float[Array, ""]]:
         """The draw that standard normal `noise` gives, and its log density."""

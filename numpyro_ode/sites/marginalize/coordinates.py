@@ -18,14 +18,16 @@ from numpyro.distributions.transforms import IdentityTransform, Transform
 type Site = dict[str, Any]
 
 WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
-# Each constraint costs two solves a factorisation. A short event is as well off dense.
-_MOST_CONSTRAINTS = 64
-_SHORTEST_EVENT = 17
+# Each constraint costs two solves a factorisation. Short or many events are better off as blocks.
+_SHORTEST_ZERO_SUM = 17
+_MOST_COPIES = 64
 
 
 @singledispatch
-def linear_constraints(support: Any, size: int) -> Float[np.ndarray, "rows size"] | None:
-    """C, if `support` is the subspace C x = 0 of vectors of length `size`.
+def linear_constraints(
+    support: Any, event_shape: tuple[int, ...]
+) -> Float[np.ndarray, "rows size"] | None:
+    """C, if `support` is the subspace C x = 0 of flattened events.
 
     A site with such a support keeps its own coordinates, in which its precision is sparse. To
     register one, its `biject_to` must preserve lengths, and its distributions' `log_prob` must be
@@ -34,13 +36,10 @@ def linear_constraints(support: Any, size: int) -> Float[np.ndarray, "rows size"
     return None
 
 
-linear_constraints.register(
-    constraints.independent, lambda support, size: linear_constraints(support.base_constraint, size)
-)
-linear_constraints.register(
-    constraints.zero_sum,
-    lambda support, size: np.ones((1, size)) if support.event_dim == 1 else None,
-)
+@linear_constraints.register(constraints.zero_sum)
+def _zero_sum(support: Any, event_shape: tuple[int, ...]) -> np.ndarray | None:
+    is_long_vector = len(event_shape) == 1 and event_shape[0] >= _SHORTEST_ZERO_SUM
+    return np.ones((1, *event_shape)) if is_long_vector else None
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,11 @@ class Subspace:
     @classmethod
     def of(cls, site: Site) -> "Subspace | None":
         shape, support = shape_of(site), site["fn"].support
-        if not shape or shape[-1] < _SHORTEST_EVENT or step_of(site) is not None:
-            return None
-        matrix, copies = linear_constraints(support, shape[-1]), math.prod(shape[:-1])
-        if matrix is None or copies * len(matrix) > _MOST_CONSTRAINTS:
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        batch = len(shape) - support.event_dim
+        matrix, copies = linear_constraints(support, shape[batch:]), math.prod(shape[:batch])
+        if matrix is None or copies > _MOST_COPIES or step_of(site) is not None:
             return None
         return cls(np.kron(np.eye(copies), scipy.linalg.orth(matrix.T).T), biject_to(support))
 

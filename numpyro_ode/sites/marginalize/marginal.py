@@ -214,7 +214,7 @@ class Marginal:
         integrand = Integrand(function.bind(outside.inputs), plan)
         results = approximate(self._options, integrand, start)._asdict()
         statuses = results.pop("statuses")
-        return Conditional(**results, _integrand=integrand, _layout=sites.layout), statuses
+        return Conditional(**results, _integrand=integrand, layout=sites.layout), statuses
 
     def _replay(
         self, call: Call, sites: Survey, outside: Outside, conditional: Conditional
