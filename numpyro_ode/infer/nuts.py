@@ -17,6 +17,7 @@ from jaxtyping import Array
 from numpyro_ode.infer.checkpoint import Checkpoint
 from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import KEY, Point
+from numpyro_ode.infer.hosts import run_across_hosts
 from numpyro_ode.infer.metric import Metric
 from numpyro_ode.infer.programs import Table, fill_rows, first_rows, in_threads
 
@@ -127,11 +128,20 @@ class Sampler:
         sink: Callable[[int, int, Draws], Any],
     ) -> list[Chain]:
         """Advance every chain by `count` draws, which go to `sink(chain, offset, draws)`."""
+        run = functools.partial(self._run_here, settings)
+        if jax.process_count() > 1:
+            return run_across_hosts(run, chains, count, sink)
+        return run(list(enumerate(chains)), count, sink)
+
+    def _run_here(
+        self, settings: Settings, chains: list[tuple[int, Chain]], count: int, sink: Callable
+    ) -> list[Chain]:
+        """`run` for this process's chains, each with its number among all."""
         arrays = _arrays(settings)
 
-        def run_chain(index: int) -> Chain:
-            chain, done = chains[index], 0
-            advance = self._programs[index % len(self._programs)]
+        def run_chain(place: int) -> Chain:
+            (index, chain), done = chains[place], 0
+            advance = self._programs[place % len(self._programs)]
             while done < count:
                 iteration = int(chain.iteration)
                 if saved := self._checkpoint.read(index, iteration):
@@ -145,7 +155,7 @@ class Sampler:
                     if not settings.target_accept:  # Only a warm-up learns from these.
                         draws = draws._replace(whitened=np.zeros(0), gradient=np.zeros(0))
                     self._checkpoint.write(index, iteration, jax.tree.leaves((chain, draws)))
-                sink(index, done, draws)
+                sink(place, done, draws)
                 done += len(draws.lp)
                 self._tick(len(draws.lp))
             return chain

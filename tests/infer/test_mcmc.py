@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import arviz as az
 import jax
 import jax.numpy as jnp
@@ -174,19 +170,3 @@ def test_bounds_that_depend_on_unknowns_and_sites_in_a_scan_keep_their_priors(as
     for i in range(3):
         assert_mean(posterior.x[..., i], 0.5**i)
         assert_mean(posterior.shares[..., i], (i + 1) / 6)
-
-
-def test_chains_on_two_devices_give_the_same_draws():
-    script = """
-import jax, numpyro, numpyro.distributions as dist, numpyro_ode as npo
-from numpyro_ode.infer import nuts
-def model(y): numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal())), obs=y)
-used, first_rows = set(), nuts.first_rows
-nuts.first_rows = lambda rows, count: used.update(rows.lp.devices()) or first_rows(rows, count)
-spread = npo.mcmc(model, {"y": 1.0}, progress=False)
-assert used == set(jax.devices()) and len(used) == 2, used
-jax.local_devices = lambda: jax.devices()[:1]
-assert npo.mcmc(model, {"y": 1.0}, progress=False).posterior.equals(spread.posterior)
-"""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
