@@ -31,9 +31,9 @@ jax.config.update("jax_enable_x64", True)
 AGAINST_TMB = {
     "cbpp": (models.cbpp, "cbpp", 10, 200),
     "volatility": (models.volatility, "volatility", 10, 50),
-    "crossed": (models.crossed, "crossed", 2, 3),
+    "crossed": (models.crossed, "crossed", 2, 5),
     "new-york": (models.new_york, "bym2", 4, 10),
-    "lattice-100": (partial(models.lattice, 100), "field", 2, 4),
+    "lattice-100": (partial(models.lattice, 100), "field", 2, 10),
     "lattice-300": (partial(models.lattice, 300), "field", 1, 2),
 }
 SCALING = {
@@ -103,7 +103,7 @@ def against_tmb(names):
     rows = []
     for name in names or AGAINST_TMB:
         make, model, target, count = AGAINST_TMB[name]
-        repeats = 5 if count >= 10 else 1
+        repeats = 5 if count > 2 else 1
         theirs = tmb(make(), model, count, repeats)
         ours = in_fresh_process(measure, make, count, repeats)
         np.testing.assert_allclose(ours["value"], theirs["value"], rtol=1e-6)

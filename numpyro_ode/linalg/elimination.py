@@ -18,12 +18,13 @@ from numpyro_ode.linalg.memory import require
 from numpyro_ode.linalg.ordering import elimination_tree
 
 # Level k holds columns that reach at most _FIRST_REACH * _GROWTH^k rows.
-_FIRST_REACH = 3
+_FIRST_REACH = 4
 _GROWTH = 2.0
 _WIDEST_PANEL = 128
 # What one step of a loop costs beyond its arithmetic, in updated entries.
 _STEP_COST = 2000
 _MOST_SCALAR_UPDATES = 300_000
+_MOST_LEAF_UPDATES = 4_000_000
 
 
 class Stage(NamedTuple):
@@ -57,6 +58,10 @@ def plan_elimination(pattern: sparse.csr_array) -> Plan:
     levels = _levels(parents, counts)
     work = np.cumsum(np.bincount(levels, counts * (counts + 1) / 2))
     is_short = work[levels] <= _MOST_SCALAR_UPDATES
+    # A panel pays by applying several columns at once, and nothing comes before a leaf to join it.
+    is_leaf = ~np.isin(np.arange(size), parents) & (counts <= _WIDEST_PANEL)
+    if np.sum(counts[is_leaf] ** 2) / 2 <= _MOST_LEAF_UPDATES:
+        is_short |= is_leaf
     short = np.flatnonzero(is_short)
     layouts = [] if is_short.all() else _schedule(parents, counts, levels, is_short)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 _LARGEST_SMALL = 16
 _LARGEST_UNROLLED = 4
+_LARGEST_WHOLE = 256
 
 type Square = Float[Array, "*batch n n"]
 type Columns = Float[Array, "*batch n k"]
@@ -72,8 +73,14 @@ def log_pivots(root: Square) -> Float[Array, "*batch n"]:
 
 def inverse(root: Square) -> Square:
     """A^-1."""
+    size = root.shape[-1]
+    if size > _LARGEST_WHOLE:
+        # By halves, which takes a quarter of the arithmetic since it skips the zeros.
+        half = size // 2
+        first, later = root[..., :half, :half], inverse(root[..., half:, half:])
+        weights = backward(first, root[..., half:, :half].mT)
+        side = -weights @ later
+        return jnp.block([[inverse(first) - side @ weights.mT, side], [side.mT, later]])
     if not _is_small(root):
-        root = forward(
-            root, jnp.broadcast_to(jnp.eye(root.shape[-1], dtype=root.dtype), root.shape)
-        )
+        root = forward(root, jnp.broadcast_to(jnp.eye(size, dtype=root.dtype), root.shape))
     return matmul(root.mT, root)

@@ -42,7 +42,7 @@ def shuffled(pattern):
 # Each pattern, with the structure that it should be given.
 CASES = {
     "Dense(size=5)": np.ones((5, 5)),
-    "Dense(size=40)": np.ones((40, 40)),
+    "Dense(size=301)": np.ones((301, 301)),
     "Diagonal(size=4)": np.eye(4),
     "Blocks(count=2, width=20)": blocks(20, 20),
     "Reordered(Blocks(count=4, width=3))": shuffled(blocks(3, 1, 2, 3)),
