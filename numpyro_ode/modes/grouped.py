@@ -16,6 +16,10 @@ from numpyro_ode.status import Status
 
 type Evaluate = Callable[[Vector], tuple[Float[Array, "*groups"], Vector, Symmetric]]
 
+_CHORD_RATE = 0.2
+# From this near, one plain step does; and an adaptive solver's two gradients may differ by as much.
+_NEAR = 1e-3
+
 
 class GroupedMode(NamedTuple):
     """A failed group holds its last accepted point, so read `status`."""
@@ -38,6 +42,7 @@ def newton(
     atol: float = 0.0,
     max_steps: int = 256,
     replay: int = 0,
+    gradient: Callable[[Vector], Vector] | None = None,
 ) -> GroupedMode:
     """Minimise from `x0`, tracing `evaluate` once.
 
@@ -49,6 +54,9 @@ def newton(
         max_steps: The most evaluations.
         replay: If positive, `x` is differentiable through that many last steps, as with `KStep`.
             Nothing else that is returned has a derivative.
+        gradient: The gradient alone, if that is far cheaper than `evaluate` and a factorisation.
+            Each factorisation then serves for several steps. This needs a scalar value, and is
+            not for use with `replay`.
     """
     evaluate = eqx.filter_closure_convert(evaluate, x0)
     value, _, hessian = evaluate.out_struct  # type: ignore[attr-defined]
@@ -58,6 +66,8 @@ def newton(
             f"`evaluate` must give one value, or one for each of the {structure.n_groups} groups; "
             f"got shape {value.shape}."
         )
+    if gradient is not None and (value.shape or replay):
+        raise ValueError("`gradient` needs a scalar value from `evaluate`, and no `replay`.")
     groups = Groups(structure if value.shape else None)
     fixed = frozen(evaluate)
 
@@ -66,7 +76,8 @@ def newton(
 
     def go_round(search: loop.Search) -> loop.Search:
         x = loop.trial_point(search, groups)
-        return loop.advance(search, x, _model(fixed, groups, x), rtol, atol)
+        search = loop.advance(search, x, _model(fixed, groups, x), rtol, atol)
+        return search if gradient is None else _refined(search, gradient, atol / 100)
 
     memory = Structured.blank_memory(structure, x0.dtype)
     search = loop.start(frozen(x0), groups, memory, max(replay, 1))
@@ -82,6 +93,24 @@ def newton(
 def _model(evaluate: Evaluate, groups: Groups, x: Vector) -> Structured:
     value, gradient, hessian = evaluate(x)
     return Structured(jnp.atleast_1d(value).astype(x.dtype), gradient, groups, hessian)
+
+
+def _refined(search: loop.Search, gradient: Callable[[Vector], Vector], goal: float) -> loop.Search:
+    """Add chord steps, which reuse the factorisation, to a new step while they shrink fast."""
+    leg, decrement = search.leg, search.line.decrement[0]
+    is_new = (search.status == loop.RUNNING) & (search.rejections == 0) & (leg.length == 1)
+
+    def correct(carry: tuple) -> tuple:
+        _, step, last = carry
+        slope = gradient(leg.x + step)
+        correction = search.memory.solve(slope)
+        length = jnp.sqrt(jnp.abs(jnp.sum(slope * correction)))
+        shrinks = length < _CHORD_RATE * last
+        return shrinks & (length > goal), jnp.where(shrinks, step - correction, step), length
+
+    wanted = is_new[0] & jnp.isfinite(decrement) & (decrement > _NEAR)
+    _, step, _ = lax.while_loop(lambda carry: carry[0], correct, (wanted, search.step, decrement))
+    return search._replace(step=step)
 
 
 def _replay(inputs: tuple) -> Vector:

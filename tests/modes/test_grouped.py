@@ -22,6 +22,22 @@ def test_groups_converge_and_fail_independently():
     np.testing.assert_allclose(slopes[:3], [-1 / 4, 0, -1 / 16])
 
 
+def test_chord_steps_save_evaluations():
+    counts = np.array([3.0, 8.0, 20.0])
+
+    def gradient(z):
+        return jnp.exp(z) - counts
+
+    def evaluate(z):
+        return jnp.sum(jnp.exp(z) - counts * z), gradient(z), linalg.from_diagonal(jnp.exp(z))
+
+    plain, chord = (
+        modes.newton(evaluate, np.log(counts) + 0.05, gradient=given) for given in (None, gradient)
+    )
+    np.testing.assert_allclose(chord.x, np.log(counts), atol=1e-8)
+    assert chord.evaluations == 2 < plain.evaluations
+
+
 def test_values_must_match_the_groups():
     with pytest.raises(ValueError, match="each of the 3 groups"):
         modes.newton(lambda z: (z[:2], z, linalg.from_diagonal(z)), jnp.ones(3))

@@ -43,11 +43,11 @@ def approximate(options: Options, integrand: Integrand, start: Vector) -> Approx
     """The marginal is NaN where `status` isn't OK."""
     integrand = Integrand(integrand.terms.hoisted(), integrand.plan)
     structure, grouping = integrand.plan.structure, integrand.plan.grouping
-    x, status, evaluations = find_mode(
+    x, status, evaluations, factors = find_mode(
         integrand, start, options.fisher, options.replay, options.max_steps
     )
     at_mode = _expand if options.replay else _expand_at_mode
-    (mode, expansion), (factors, report) = at_mode(x, integrand, fisher=options.fisher)
+    (mode, expansion), (factors, report) = at_mode(x, integrand, factors, fisher=options.fisher)
     cholesky = Cholesky(expansion.curvature, factors)
 
     log_volume = -cholesky.logdets() / 2
@@ -83,15 +83,23 @@ def approximate(options: Options, integrand: Integrand, start: Vector) -> Approx
 type _Expanded = tuple[tuple[Vector, Expansion], tuple[Factors, Report]]
 
 
-def _expand(x: Vector, integrand: Integrand, *, fisher: bool) -> _Expanded:
+def _factorised(expansion: Expansion, factors: Factors | None) -> Cholesky:
+    return (
+        expansion.curvature.factor() if factors is None else Cholesky(expansion.curvature, factors)
+    )
+
+
+def _expand(x: Vector, integrand: Integrand, factors: Factors | None, *, fisher: bool) -> _Expanded:
     expansion, report = integrand.expand(x, fisher)
-    return (x, expansion), (expansion.curvature.factor().factors, report)
+    return (x, expansion), (_factorised(expansion, factors).factors, report)
 
 
 @eqx.filter_custom_jvp
-def _expand_at_mode(x: Vector, integrand: Integrand, *, fisher: bool) -> _Expanded:
+def _expand_at_mode(
+    x: Vector, integrand: Integrand, factors: Factors | None, *, fisher: bool
+) -> _Expanded:
     """`_expand`, where `x` moves with the integrand so as to remain its mode."""
-    return _expand(x, integrand, fisher=fisher)
+    return _expand(x, integrand, factors, fisher=fisher)
 
 
 @_expand_at_mode.def_jvp
@@ -100,7 +108,7 @@ def _expand_at_mode_jvp(primals: tuple, tangents: tuple, *, fisher: bool) -> tup
 
     So an ODE inside is solved once, to third order, and the rest is algebra.
     """
-    (x, integrand), change = primals, tangents[1]
+    (x, integrand, factors), change = primals, tangents[1]
     structure = integrand.plan.structure
 
     def solve(hessian: Any, b: Vector, *_: Any) -> Vector:
@@ -113,7 +121,7 @@ def _expand_at_mode_jvp(primals: tuple, tangents: tuple, *, fisher: bool) -> tup
     expansion, push, report = jax.linearize(
         lambda x, moving: eqx.combine(moving, fixed).expand(x, fisher), x, moving, has_aux=True
     )
-    cholesky = expansion.curvature.factor()
+    cholesky = _factorised(expansion, factors)
     forcing = push(jnp.zeros_like(x), change).gradient
     if fisher:
         still = jax.tree.map(jnp.zeros_like, moving)

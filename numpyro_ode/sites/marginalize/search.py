@@ -3,13 +3,14 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
 from numpyro_ode import modes
-from numpyro_ode.linalg import Constrained
-from numpyro_ode.linalg.operator import Vector
+from numpyro_ode.linalg import Constrained, Sparse
+from numpyro_ode.linalg.operator import Factors, Vector
 from numpyro_ode.modes.derivatives import frozen
 from numpyro_ode.modes.grouped import GroupedMode
 from numpyro_ode.modes.quadratic import generic_vector
@@ -19,10 +20,11 @@ from numpyro_ode.status import Status
 
 # These are in posterior sds. The last Newton step is taken too, which squares its error.
 _NEWTON_TOLERANCE = 1e-4
+_UNPOLISHED_TOLERANCE = 1e-7
 _SCORING_TOLERANCE = 1e-6
 _KICK = 1e-2
 _MOST_SCORING_STEPS = 30
-# Up to this many, an exact Hessian costs less than the steps of scoring that it saves.
+# Up to this many, an exact Hessian costs less than the cheaper steps that could replace it.
 _FEW_PROBES = 16
 
 
@@ -30,6 +32,8 @@ class Found(NamedTuple):
     mode: Vector
     status: Int[Array, " groups"]
     evaluations: Int[Array, " groups"]
+    factors: Factors | None = None
+    """Of the Hessian at `mode`, if the search has them."""
 
 
 def find_mode(integrand: Integrand, x: Vector, fisher: bool, replay: int, max_steps: int) -> Found:
@@ -42,10 +46,25 @@ def find_mode(integrand: Integrand, x: Vector, fisher: bool, replay: int, max_st
         normals = structure.normals.astype(x.dtype)
         x = x - (normals @ x) @ normals
 
+    # Where Hessians are dear, chord steps come so near the mode that its last one can be kept.
+    base = structure.base if isinstance(structure, Constrained) else structure
+    is_dear = isinstance(base, Sparse) or structure.n_probes > _FEW_PROBES
+    is_dear &= not (replay or integrand.plan.grouping)
+    keeps_factors = is_dear and not fisher and not jax.eval_shape(fixed.terms, x).statuses
+
     def newton(x: Vector, spent: Array | int) -> Found:
-        evaluate = partial((integrand if replay else fixed).evaluate, fisher=False)
-        tolerances = {"rtol": _NEWTON_TOLERANCE, "atol": _NEWTON_TOLERANCE}
-        found = modes.newton(evaluate, x, **tolerances, max_steps=max_steps, replay=replay)
+        tolerance = _UNPOLISHED_TOLERANCE if keeps_factors else _NEWTON_TOLERANCE
+        found = modes.newton(
+            partial((integrand if replay else fixed).evaluate, fisher=False),
+            x,
+            rtol=tolerance,
+            atol=tolerance,
+            max_steps=max_steps,
+            replay=replay,
+            gradient=fixed.gradient if is_dear else None,
+        )
+        if keeps_factors:
+            return Found(found.x, found.status, found.evaluations, found.cholesky.factors)
         return Found(_polished(integrand.plan, found), found.status, spent + found.evaluations)
 
     if not fisher:
