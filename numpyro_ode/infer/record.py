@@ -40,10 +40,22 @@ class Records(NamedTuple):
 
 
 class Recorder:
-    """Turns an engine's positions into its result. Making one checks `dims` and `coords`."""
+    """Turns an engine's positions into its result. Making one checks `dims` and `coords`.
 
-    def __init__(self, density: Density, dims: Any, coords: Any, omit: Collection[str]) -> None:
+    With `given_latents`, a marginal model's positions are followed by its latents' coordinates.
+    """
+
+    def __init__(
+        self,
+        density: Density,
+        dims: Any,
+        coords: Any,
+        omit: Collection[str],
+        *,
+        given_latents: bool = False,
+    ) -> None:
         self._density = density
+        size = density.layout.size + (len(density.floats[-1]) if given_latents else 0)
         layout = density.whole
         names = layout.names("latent", "deterministic", "observed")
         self._omit = {omit} if isinstance(omit, str) else set(omit)
@@ -54,16 +66,16 @@ class Recorder:
             )
         shapes = {name: layout.sites[name].shape for name in names}
         plates = {name: layout.sites[name].plates for name in names}
-        self._labels = label_axes(shapes, plates, dims, coords)
+        self.labels = label_axes(shapes, plates, dims, coords)
         self.width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
         self._capacity = capacity = int(np.clip(2**20 // (self.width + layout.size), 1, 125))
 
         def trace() -> jax.stages.Traced:
-            positions = jax.ShapeDtypeStruct((capacity, density.layout.size), np.float64)
+            positions = jax.ShapeDtypeStruct((capacity, size), np.float64)
             keys = jax.ShapeDtypeStruct((capacity, *KEY.shape), KEY.dtype)
             return jax.jit(self._record_rows).trace(positions, keys, 0, Placement(), density.floats)
 
-        self._run = density.program(("record", frozenset(self._omit)), trace)
+        self._run = density.program(("record", size, frozenset(self._omit)), trace)
 
     def records(
         self, positions: np.ndarray, rng: np.random.Generator, placement: Placement = _DRAWN
@@ -144,7 +156,7 @@ class Recorder:
         return build_tree(
             {group: in_order(arrays) for group, arrays in drawn.items()},
             {group: in_order(arrays) for group, arrays in fixed.items()},
-            self._labels,
+            self.labels,
             {"sample_stats": stats, **(extras or {})},
             attrs,
             by_group,
@@ -171,7 +183,10 @@ class Recorder:
         density, model = self._density, self._density.original(floats)
         free = density.layout.unflatten(position)
         stats: dict[str, Array] = {}
-        if density.marginal:
+        if len(position) > density.layout.size:
+            assert density.marginal is not None
+            free |= density.marginal.layout.unconstrained(position[density.layout.size :])
+        if density.marginal and len(position) == density.layout.size:
             score = density.score(position, floats)
             assert score.conditional is not None
             key, noise_key = jax.random.split(key)

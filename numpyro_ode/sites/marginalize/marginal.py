@@ -20,6 +20,7 @@ from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.sites.failure import guard, is_guard
 from numpyro_ode.sites.marginalize.approximation import Options, approximate
 from numpyro_ode.sites.marginalize.conditional import Conditional, conditional_of
+from numpyro_ode.sites.marginalize.coordinates import Layout
 from numpyro_ode.sites.marginalize.expansion import Integrand
 from numpyro_ode.sites.marginalize.function import Function
 from numpyro_ode.sites.marginalize.outside import Outside, show
@@ -175,6 +176,11 @@ class Marginal:
     def structure(self) -> linalg.Structure:
         """The structure of a prepared model's Hessian."""
         return self._findings()[1].structure
+
+    @property
+    def layout(self) -> Layout:
+        """Where a prepared model's latents lie in a flat vector."""
+        return self._findings()[0].layout
 
     def describe(self, groups: Bool[np.ndarray, " groups"]) -> str:
         """The latents of the chosen groups of a prepared model, in words."""
