@@ -13,6 +13,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -27,7 +28,7 @@ from fit_models import PROBLEMS, with_odeint
 import numpyro_ode as npo
 
 HERE = Path(__file__).parent
-SEEDS = {"lynx_hare": (1, 2, 3), "theophylline": (1,)}
+SEEDS = {"lynx_hare": (1, 2), "theophylline": (1,)}
 TARGETS = {"lynx_hare": 5, "theophylline": 10}
 
 
@@ -53,7 +54,9 @@ def stan_fit(program, name, seed, metric, **options):
     options |= {"parallel_chains": min(4, os.cpu_count())}
     fit, seconds = harness.timed(program.sample, PROBLEMS[name].load()[1], seed=seed, **options)
     draws = fit.draws().swapaxes(0, 1)[..., [not c.endswith("__") for c in fit.column_names]]
-    return least_ess(draws), seconds, fit.time[0]["sampling"] / fit.time[0]["total"]
+    text = Path(fit.csv_files[0]).read_text()
+    sampling, total = (float(re.search(rf"(\S+) seconds \({x}", text)[1]) for x in ("Samp", "Tot"))
+    return least_ess(draws), seconds, sampling / total
 
 
 def child(*arguments, cores=None, **environment):

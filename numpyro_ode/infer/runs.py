@@ -151,23 +151,23 @@ def score_and_replicate(
         # A second run would be the same up to the draws, and would compile every solve again.
         keys = jax.random.split(key, len(observed))
         drawn = {
-            name: _redraw(observed[name], key) for name, key in zip(observed, keys, strict=True)
+            name: redraw(observed[name], key) for name, key in zip(observed, keys, strict=True)
         }
         return found, {name: value for name, value in drawn.items() if value is not None}
     names = set()
 
-    def redraw(site: dict[str, Any]) -> Array | None:
-        value = _redraw(site, numpyro.prng_key()) if kind_of(site) == "observed" else None
+    def replace(site: dict[str, Any]) -> Array | None:
+        value = redraw(site, numpyro.prng_key()) if kind_of(site) == "observed" else None
         if value is not None:
             names.add(site["name"])
         return value
 
-    again = handlers.substitute(handlers.seed(given, key), substitute_fn=redraw)
+    again = handlers.substitute(handlers.seed(given, key), substitute_fn=replace)
     trace = handlers.trace(again).get_trace()
     return found, {name: site["value"] for name, site in trace.items() if name in names}
 
 
-def _redraw(site: dict[str, Any], key: Array | None) -> Array | None:
+def redraw(site: dict[str, Any], key: Array | None) -> Array | None:
     """A draw of the shape of an observed site's data, if its distribution can be sampled."""
     distribution, shape = site["fn"], jnp.shape(site["value"])
     batch_shape = shape[: len(shape) - distribution.event_dim]
