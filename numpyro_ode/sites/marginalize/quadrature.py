@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from numpyro_ode.linalg import Cholesky
 from numpyro_ode.linalg.choice import rank_in_group
+from numpyro_ode.linalg.memory import require
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.sites.marginalize.expansion import Integrand
 from numpyro_ode.sites.marginalize.plan import Plan
@@ -29,6 +30,7 @@ def check_quadrature(plan: Plan, nodes: int) -> None:
             f"Quadrature is for small independent groups of latents. The largest here has {width}, "
             f"which would take {nodes}^{width} points, and the limit is {_MOST_POINTS:,}."
         )
+    require(nodes**width * plan.structure.n_groups, f"Quadrature with {nodes} nodes")
 
 
 def log_correction(

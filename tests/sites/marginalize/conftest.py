@@ -19,7 +19,7 @@ def density():
     return compiled
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def dense_laplace():
     """Laplace's approximation to the log integral of exp(log_joint), by SciPy."""
 

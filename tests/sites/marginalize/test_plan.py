@@ -7,6 +7,8 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 import scipy.linalg
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.scipy.stats import norm, poisson
 from numpyro.infer.util import log_density
 from scipy import stats
@@ -56,6 +58,27 @@ def test_random_effects_match_a_dense_calculation(density, dense_laplace, name):
     below, above = expected(0.8 - 1e-5), expected(0.8 + 1e-5)
     np.testing.assert_allclose(value, (below + above) / 2, rtol=1e-9)
     np.testing.assert_allclose(gradient["scale"], (above - below) / 2e-5, rtol=1e-6)
+
+
+@pytest.mark.slow
+@given(st.integers(2, 150), st.floats(0.3, 4), st.integers(1, 3), st.booleans())
+def test_random_designs_match_a_dense_calculation(dense_laplace, size, rows, width, intercept):
+    generator = np.random.default_rng(size)
+    index = generator.integers(size, size=(int(rows * size) + 1, width))
+    slopes, y = generator.normal(size=index.shape), generator.poisson(3, len(index))
+
+    def rate(z):
+        return jnp.exp(jnp.sum(slopes * z[index], axis=1) + intercept * z[0])
+
+    def model():
+        z = numpyro.sample("z", dist.Normal(np.zeros(size)))
+        numpyro.sample("y", dist.Poisson(rate(z)), obs=y)
+
+    def log_joint(z):
+        return norm.logpdf(z).sum() + poisson.logpmf(y, rate(z)).sum()
+
+    value = npo.marginalize(model, "z").conditional({}).log_marginal
+    np.testing.assert_allclose(value, dense_laplace(log_joint, np.zeros(size)), rtol=0, atol=1e-6)
 
 
 def test_a_sum_to_zero_constraint_keeps_the_sparsity():
