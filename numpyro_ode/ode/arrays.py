@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
+from jax.experimental.xla_metadata import xla_metadata_call
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 
@@ -52,7 +53,7 @@ def where_tree[T](condition: Array, chosen: T, otherwise: T) -> T:
 
 
 def only_if[T](condition: Array, update: Callable[[T], T], value: T) -> T:
-    """`update(value)` or `value`. Unlike `lax.cond`, this copies nothing, and `vmap` can skip it."""
+    """`update(value)` or `value`. Unlike `lax.cond`, it copies nothing, and `vmap` can skip it."""
     return lax.while_loop(
         lambda carry: carry[0],
         lambda carry: (jnp.array(False), update(carry[1])),
@@ -78,3 +79,13 @@ def count_leading(
 def one_at_a_time(fn: Any) -> Any:
     """On a CPU, make `vmap` a loop: in lockstep, every solve would pay for the slowest."""
     return sequential_vmap(fn) if jax.default_backend() == "cpu" else fn
+
+
+def as_one_kernel(fn: Any) -> Any:
+    """Ask XLA to compile `fn` for a CPU as one kernel, as it would by itself for a smaller loop.
+
+    This is a hint: XLA runs `fn` in the ordinary way if it calls a library.
+    """
+    if jax.default_backend() != "cpu":
+        return fn
+    return xla_metadata_call(fn, xla_cpu_small_call="true", inlineable="false")

@@ -64,9 +64,10 @@ def _forward(
     direction: Direction,
 ) -> tuple[Outcome, Array]:
     """Solve for every column. Differentiating this comes back to the rule, one order higher."""
-    outcome = solve_rows(problem.with_columns(active), params, rows, tolerance)
-    change = _contract(problem, active, rows, outcome.ys[..., 1:], direction)
-    return outcome._replace(ys=outcome.ys[..., 0]), change
+    wider, system = problem.with_columns(params, active)
+    outcome = solve_rows(wider, params, rows, tolerance)
+    ys, columns = system.split(outcome.ys)
+    return outcome._replace(ys=ys), _contract(problem, active, rows, columns, direction)
 
 
 def _states(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Array:

@@ -15,7 +15,8 @@ from numpyro_ode.ode.methods import Method
 from numpyro_ode.ode.rows import Rows
 from numpyro_ode.ode.stepping import Cursor, Goal, Integrator, Recorder, Step
 from numpyro_ode.ode.system import EDGES, T0, Params, System, first_segment
-from numpyro_ode.ode.tangent import Direction, Tangent
+from numpyro_ode.ode.tangent import Differentiable, Direction, Tangent
+from numpyro_ode.ode.taylor import Taylor
 from numpyro_ode.status import Status
 
 
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 class Problem:
     """All that is known of a solve before it is compiled."""
 
-    system: System | Tangent
+    system: Differentiable
     per_subject: tuple[bool, ...]  # Which inputs have a leading subject axis.
     method: Method
     sensitivity: str
@@ -59,19 +60,29 @@ class Problem:
         """How many entries of the `active` inputs one subject depends on."""
         return sum(params[i].size // (len(params[i]) if self.per_subject[i] else 1) for i in active)
 
-    def with_columns(self, active: tuple[int, ...], direction: tuple | None = None) -> "Problem":
-        """The problem together with its sensitivity equations."""
-        nested = isinstance(self.system, Tangent)
-        method = self.method.for_high_orders() if nested else self.method
-        return replace(self, system=Tangent(self.system, active, direction), method=method)
+    def with_columns(
+        self, params: Params, active: tuple[int, ...]
+    ) -> tuple["Problem", Tangent | Taylor]:
+        """The problem with a column for each entry of the `active` inputs, and its system."""
+        system = self.system
+        if isinstance(system, Taylor) and system.active == active:
+            return self._widened(replace(system, order=system.order + 1))
+        if system == Tangent(system.base, active):
+            return self._widened(Taylor(system.base, active, self.columns(params, active), 2))
+        return self._widened(Tangent(system, active))
 
     def along(
         self, params: Params, active: tuple[int, ...], direction: Direction
     ) -> tuple["Problem", Params]:
         """The problem with one column of sensitivities, and its inputs."""
-        wider = self.with_columns(active, tuple(range(len(params), len(params) + len(active))))
+        places = tuple(range(len(params), len(params) + len(active)))
+        wider, _ = self._widened(Tangent(self.system, active, places))
         per_subject = self.per_subject + tuple(self.per_subject[i] for i in active)
         return replace(wider, per_subject=per_subject), (*params, *direction)
+
+    def _widened[S: (Tangent, Taylor)](self, system: S) -> tuple["Problem", S]:
+        method = self.method if isinstance(self.system, System) else self.method.for_high_orders()
+        return replace(self, system=system, method=method), system
 
     def begin(
         self, params: Params, rows: Rows, tolerance: Tolerance, subject: Array

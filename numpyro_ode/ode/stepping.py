@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from numpyro_ode.ode.arrays import only_if
+from numpyro_ode.ode.arrays import as_one_kernel, only_if
 from numpyro_ode.ode.control import Gauge, Tolerance, allowed_error
 from numpyro_ode.ode.methods import Method
 from numpyro_ode.ode.methods.explicit import Explicit
@@ -23,6 +23,8 @@ from numpyro_ode.status import Status
 _STIFF = 3
 # Going on explicitly for this many steps costs about as much as changing method.
 _WORTH_CHANGING = 100
+# Up to this many entries, no operation of a step gains from a second core.
+_ONE_CORE = 4096
 
 
 class Cursor(NamedTuple):
@@ -150,12 +152,17 @@ class Integrator:
             return allowed_error(self.tolerance, gauge, size, peak, magnitude)
 
         return Equations(
-            lambda t, y, _: flow.field(segment, t, y, params),
+            lambda t, y, _: self._field(segment, t, y, params),
             jacobian=lambda t, y: flow.jacobian(segment, t, y, params),
             resolve=lambda t, y, *solve: flow.resolve(segment, t, y, params, *solve),
             decouple=flow.decouple,
             allowed=allowed,
         )
+
+    @cached_property
+    def _field(self) -> Callable[..., Array]:
+        """Traced once, however many stages call it."""
+        return jax.jit(partial(type(self.flow).field, self.flow))
 
     def _cross(self, cursor: Cursor) -> Cursor:
         segment, y = self.flow.cross(cursor.segment, cursor.y, self.params)
@@ -244,7 +251,9 @@ class Integrator:
         state = solver.init(
             terms, cursor.t, cursor.t + self._resolution(cursor.t) + cursor.h, cursor.y, None
         )
-        loop = lax.while_loop(going, try_step, _Loop(cursor, record, state, jnp.int32(0)))
+        loop = _Loop(cursor, record, state, jnp.int32(0))
+        run = partial(lax.while_loop, going, try_step)
+        loop = (as_one_kernel(run) if cursor.y.size <= _ONE_CORE else run)(loop)
         return loop.cursor, loop.record
 
     def _weigh_stiffness(

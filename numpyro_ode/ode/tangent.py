@@ -3,17 +3,42 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from numpyro_ode.ode.control import negligible
+from numpyro_ode.ode.arrays import lead
+from numpyro_ode.ode.control import negligible, states
 from numpyro_ode.ode.methods.term import LinearMap
-from numpyro_ode.ode.system import T0, Params, Scalar, Segment, System, first_segment, substitute
+from numpyro_ode.ode.system import (
+    T0,
+    Flow,
+    Params,
+    Scalar,
+    Segment,
+    System,
+    first_segment,
+    substitute,
+)
 
 type Direction = tuple[Array, ...]
+
+# A derivative is not resolved below this fraction of its state.
+_LEAST = 1e-18
+
+
+class Differentiable(Flow, Protocol):
+    """A system, with or without some of its derivatives."""
+
+    @property
+    def base(self) -> System:
+        """The equations themselves."""
+
+    def initial(self, params: Params) -> Array:
+        """The value at `t0`."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +49,7 @@ class Tangent:
     one, along the inputs in those places. A tangent of a tangent holds second derivatives.
     """
 
-    inner: "System | Tangent"
+    inner: "Differentiable"
     active: tuple[int, ...]
     direction: tuple[int, ...] | None = None
 
@@ -39,7 +64,7 @@ class Tangent:
     def field(self, segment: Segment, t: Scalar, y: Array, params: Params) -> Array:
         """S' = Jy S + Jtheta, beside y' = rhs."""
         field = partial(self.inner.field, segment, t)
-        rates = self._columns(partial(self._push, field, y[..., 0]), params)(y[..., 1:])
+        rates = self._columns(partial(self.push, field, y[..., 0]), params)(y[..., 1:])
         return _join(field(y[..., 0], params), rates)
 
     def boundary(self, segment: Segment, params: Params) -> Scalar:
@@ -72,7 +97,7 @@ class Tangent:
                 field = partial(self.inner.field, segment, t, params=params)
                 return jax.jvp(field, (state,), (first,))[1]
 
-            coupling = self._columns(partial(self._push, slope, y[..., 0]), params)(y[..., 1:])
+            coupling = self._columns(partial(self.push, slope, y[..., 0]), params)(y[..., 1:])
             return _join(first, jax.vmap(inner, -1, -1)(right[..., 1:] + coupling))
 
         return solve
@@ -81,16 +106,34 @@ class Tangent:
         return jax.vmap(self.inner.decouple(inverse, shift), -1, -1)
 
     def magnitude(self, size: Array, peak: Array, params: Params) -> Array:
-        # The rows of a column have the units of the states, up to one common factor.
-        columns = size.reshape(len(size), -1)
-        floor = negligible(columns, peak.reshape(columns.shape)[:, :1])
-        return (floor * (np.arange(columns.shape[1]) > 0)).reshape(size.shape)
+        inner = self.inner.magnitude(size[..., 0], peak[..., 0], params) + jnp.zeros_like(
+            size[..., 0]
+        )
+        unit, columns = lead(states(peak), size.ndim), size[..., 1:]
+        if isinstance(self.inner, System):
+            # A column that rises from nothing would otherwise be followed through every decade.
+            least = _LEAST * unit * self._pace(params)
+            return _join(inner, jnp.maximum(negligible(columns, unit), least))
+        first = size.reshape(len(size), -1, size.shape[-1])[:, 0, 1:]
+        first = jnp.expand_dims(first, range(1, size.ndim - 1))
+        parent = jnp.maximum(size[..., 0], inner)[..., None]
+        return _join(inner, column_floor(columns, parent, first, unit))
+
+    def split(self, ys: Array) -> tuple[Array, Array]:
+        """The inner system's entries, and their derivatives in each direction."""
+        return ys[..., 0], ys[..., 1:]
+
+    def _pace(self, params: Params) -> Array:
+        """How fast each column's direction moves the inputs, beside their size or else one."""
+        sizes = [jnp.maximum(abs(params[i]), 1).ravel() for i in self.active]
+        if self.direction is None:
+            return 1 / jnp.concatenate(sizes)
+        moves = [abs(params[i]).ravel() for i in self.direction]
+        return jnp.max(jnp.concatenate(moves) / jnp.concatenate(sizes), keepdims=True)
 
     def initial_column(self, params: Params, _: None, direction: Direction) -> Array:
         """S(t0) = dy0/dtheta, less the drift that a later start misses."""
-        column = self._push(
-            lambda _, params: self.inner.initial(params), None, params, _, direction
-        )
+        column = self.push(lambda _, params: self.inner.initial(params), None, params, _, direction)
         if T0 not in self.active:
             return column
         y0 = self.inner.initial(params)
@@ -109,13 +152,13 @@ class Tangent:
             return self.base.moment(segment, params)
 
         if self.base.timing.isdisjoint(self.active):
-            return self._push(cross, y, params, column, direction)
-        t, delay = moment(None, params), self._push(moment, None, params, None, direction)
+            return self.push(cross, y, params, column, direction)
+        t, delay = moment(None, params), self.push(moment, None, params, None, direction)
         before = self.inner.field(segment, t, y, params)
         after = self.inner.field(segment + 1, t, cross(y, params), params)
-        return self._push(cross, y, params, column + before * delay, direction) - after * delay
+        return self.push(cross, y, params, column + before * delay, direction) - after * delay
 
-    def _push(
+    def push(
         self,
         fn: Callable[..., Array],
         y: Array | None,
@@ -137,6 +180,16 @@ class Tangent:
         else:
             directions = unit_directions([params[i] for i in self.active])
         return lambda columns: jax.vmap(partial(fn, params), -1, -1)(columns, directions)
+
+
+def column_floor(size: Array, parent: Array, first: Array, unit: Array) -> Array:
+    """The size below which a second or higher derivative is negligible.
+
+    It is the derivative of `parent` in a direction in which the states, of size `unit`, have the
+    derivatives `first`. To change at the same relative pace as they do would be ordinary.
+    """
+    pace = jnp.max(jnp.where(unit > 0, first / unit, 0), axis=0)
+    return jnp.maximum(negligible(size, unit), jnp.fmin(parent * pace, jnp.max(size)))
 
 
 def unit_directions(leaves: list[Array]) -> tuple:

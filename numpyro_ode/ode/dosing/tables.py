@@ -137,8 +137,8 @@ def _check_known(columns: dict[str, Any], subject: Any, t0: Any, parameters: lis
         covered = [at for quantity, at, _ in parameters if quantity == name]
         if np.any((np.asarray(rate) == code) & ~np.isin(compartment, covered)):
             raise ValueError(
-                f"A dose has a `rate` of {code}, which leaves its {name} to the model. Give one for "
-                f"its compartment with `.with_parameters({name}={{compartment: value}})`."
+                f"A dose has a `rate` of {code}, which leaves its {name} to the model. Give one "
+                f"for its compartment with `.with_parameters({name}={{compartment: value}})`."
             )
 
 

@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 
 def probe(params: Params, active: tuple[int, ...]) -> Direction:
-    """A change of every input by about its own size, in proportions that cannot cancel by design."""
+    """A change of every input by about its own size, in proportions too odd to cancel."""
     generator = np.random.default_rng(0)
     return tuple(
         jnp.where(jnp.isfinite(leaf) & (leaf != 0), leaf, 1)

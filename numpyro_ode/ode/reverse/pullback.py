@@ -12,15 +12,15 @@ from numpyro_ode.ode.control import Gauge
 from numpyro_ode.ode.reverse.tape import Tape
 from numpyro_ode.ode.rows import Rows
 from numpyro_ode.ode.stepping import Cursor, Goal, Integrator, Step
-from numpyro_ode.ode.system import Params, Segment, System, substitute
-from numpyro_ode.ode.tangent import Tangent
+from numpyro_ode.ode.system import Params, Segment, substitute
+from numpyro_ode.ode.tangent import Differentiable, Tangent
 
 
 @dataclass(frozen=True)
 class Pullback:
     """One subject's gradient: that of its rows, weighted by `cotangent`, in the `active` inputs."""
 
-    system: System | Tangent
+    system: Differentiable
     active: tuple[int, ...]
     integrator: Integrator
     rows: Rows
