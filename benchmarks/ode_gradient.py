@@ -85,9 +85,7 @@ def stan_time(model, problem, share, rtol):
             show_progress=False,
         )
         gradients = fit.method_variables()["n_leapfrog__"].sum() + draws
-        elapsed = re.search(
-            r"(\S+) seconds \(Sampling\)", Path(fit.runset.csv_files[0]).read_text()
-        )
+        elapsed = re.search(r"(\S+) seconds \(Sampling\)", Path(fit.csv_files[0]).read_text())
         return max(float(elapsed[1]), 1e-3) / gradients
 
     rough = run(1, 2)

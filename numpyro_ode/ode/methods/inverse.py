@@ -24,7 +24,10 @@ def shifted_inverse(jacobian: Float[Array, "n n"], shift: Array) -> Float[Array,
 
 
 def multiply(matrix: Float[Array, "n n"], vector: Float[Array, " n"]) -> Float[Array, " n"]:
-    return matrix @ vector if len(matrix) > SMALL else jnp.sum(matrix * vector, axis=1)
+    if len(matrix) > SMALL:
+        return matrix @ vector
+    # XLA would otherwise compute the vector anew for each row.
+    return jnp.sum(matrix * lax.optimization_barrier(vector), axis=1)
 
 
 @jax.custom_jvp
