@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpyro_ode import fields, linalg, modes, ode
     from numpyro_ode.data import Events, read_events
-    from numpyro_ode.infer import laplace, mcmc
+    from numpyro_ode.infer import inla, laplace, mcmc
     from numpyro_ode.ode import Doses
     from numpyro_ode.sites.argmin import argmin
     from numpyro_ode.sites.marginalize import marginalize
@@ -19,6 +19,7 @@ __all__ = [
     "Status",
     "argmin",
     "fields",
+    "inla",
     "laplace",
     "linalg",
     "marginalize",
@@ -35,6 +36,7 @@ _HOMES = {
     "Events": "data",
     "Status": "status",
     "argmin": "sites.argmin",
+    "inla": "infer",
     "laplace": "infer",
     "marginalize": "sites.marginalize",
     "mcmc": "infer",

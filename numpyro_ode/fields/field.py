@@ -120,7 +120,8 @@ class _Conditioned(Field):
     def _whitened_rows(self, like: Vector, parameters: tuple) -> tuple[Array, Array]:
         """The constraints as they act on the noise, in a QR factorisation."""
         _, pull = jax.vjp(lambda z: self._field._colour(z, *parameters), jnp.zeros_like(like))
-        return tuple(jnp.linalg.qr(jax.vmap(pull)(self._added.rows.astype(like.dtype))[0].T))
+        (rows,) = jax.vmap(pull)(self._added.rows.astype(like.dtype))
+        return jnp.linalg.qr(rows.T)
 
 
 class _Addition:
