@@ -1,6 +1,7 @@
 """Compiling programs once, in the background, and running them on all cores."""
 
 import contextlib
+import gc
 import os
 import threading
 from collections import OrderedDict
@@ -26,9 +27,15 @@ def computing() -> Iterator[None]:
     """The settings under which an engine runs.
 
     Its own threads fill the cores. Beside them, BLAS's threads made a search 60 times slower.
+    Tracing makes many objects and little garbage: collecting it took a tenth of a first fit.
     """
-    with jax.enable_x64(True), threadpool_limits(1, "blas"):
-        yield
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and 200_000)
+    try:
+        with jax.enable_x64(True), threadpool_limits(1, "blas"):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def programs_of(model: Callable, trace: tuple) -> dict:
