@@ -11,6 +11,7 @@ from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.effects import Effects
 from numpyro_ode.infer.importance import FEWEST_DRAWS, smoothed_weights
+from numpyro_ode.infer.jumps import check_jumps
 from numpyro_ode.infer.latents import Placement, judge_latents
 from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.programs import computing
@@ -78,6 +79,7 @@ def laplace(
         recorder = Recorder(density, dims, coords, omit)
         checks.check_result_size(max(draws, 2 * layout.size), recorder.width)
         prepare_report()
+        check_jumps(density, init)
 
         bar.stage("search")
         points = find_starts(

@@ -11,6 +11,7 @@ from numpyro_ode.infer.checkpoint import Checkpoint
 from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.effects import Effects, read_priors, with_scaled
+from numpyro_ode.infer.jumps import check_jumps
 from numpyro_ode.infer.kept import Kept
 from numpyro_ode.infer.latents import judge_latents
 from numpyro_ode.infer.programs import computing
@@ -110,6 +111,7 @@ def mcmc(
                 sampler_in(coordinates)  # It takes longest to compile, so it begins when it can.
             recorder = Recorder(density, dims, coords, omit)
             checks.check_result_size(chains * draws, recorder.width)
+            check_jumps(density, init)
             searched = Kept(density) if density.exact else coordinates
             evaluate = searched.evaluator()
             count = max(count_starts(density, starts), chains)
