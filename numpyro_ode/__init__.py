@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpyro_ode import fields, linalg, modes, ode
     from numpyro_ode.data import Events, read_events
-    from numpyro_ode.infer import inla, laplace, mcmc
+    from numpyro_ode.infer import check, inla, laplace, mcmc, predict
     from numpyro_ode.ode import Doses
+    from numpyro_ode.report.plots import plot_failures, plot_trajectories, plot_vpc
     from numpyro_ode.sites.argmin import argmin
     from numpyro_ode.sites.marginalize import marginalize
     from numpyro_ode.sites.odeint import odeint
@@ -18,6 +19,7 @@ __all__ = [
     "Events",
     "Status",
     "argmin",
+    "check",
     "fields",
     "inla",
     "laplace",
@@ -27,6 +29,10 @@ __all__ = [
     "modes",
     "ode",
     "odeint",
+    "plot_failures",
+    "plot_trajectories",
+    "plot_vpc",
+    "predict",
     "read_events",
 ]
 
@@ -36,11 +42,16 @@ _HOMES = {
     "Events": "data",
     "Status": "status",
     "argmin": "sites.argmin",
+    "check": "infer",
     "inla": "infer",
     "laplace": "infer",
     "marginalize": "sites.marginalize",
     "mcmc": "infer",
     "odeint": "sites.odeint",
+    "plot_failures": "report.plots",
+    "plot_trajectories": "report.plots",
+    "plot_vpc": "report.plots",
+    "predict": "infer",
     "read_events": "data",
 }
 

@@ -14,6 +14,7 @@ from numpyro_ode.infer.density import KEY, Density, random_keys
 from numpyro_ode.infer.latents import NOISE, Placement, place_latents
 from numpyro_ode.infer.layout import Kind
 from numpyro_ode.infer.programs import CORES, Table, fill_rows, first_rows, in_threads
+from numpyro_ode.infer.subjects import id_group, subject_ids, with_subjects
 from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, label_axes
 from numpyro_ode.status import Status
 
@@ -66,6 +67,8 @@ class Recorder:
             )
         shapes = {name: layout.sites[name].shape for name in names}
         plates = {name: layout.sites[name].plates for name in names}
+        self._ids = subject_ids(density.data)
+        coords = with_subjects(coords, self._ids, layout.sites)
         self.labels = label_axes(shapes, plates, dims, coords)
         self.width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
         self._capacity = capacity = int(np.clip(2**20 // (self.width + layout.size), 1, 125))
@@ -157,7 +160,7 @@ class Recorder:
             {group: in_order(arrays) for group, arrays in drawn.items()},
             {group: in_order(arrays) for group, arrays in fixed.items()},
             self.labels,
-            {"sample_stats": stats, **(extras or {})},
+            {"sample_stats": stats, **id_group(self._ids), **(extras or {})},
             attrs,
             by_group,
         )
