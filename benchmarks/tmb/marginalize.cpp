@@ -34,6 +34,7 @@ Type objective_function<Type>::operator()() {
       log_density += dpois(y(i), exp(theta(0) + u(first(i)) + u(levels + second(i))), true);
   } else if (model == "field") {
     // A proper conditional autoregression, with precision tau (kappa I + graph Laplacian).
+    // Its determinant's factor in kappa is left out, since no latent is involved.
     DATA_IVECTOR(first);
     DATA_IVECTOR(second);
     Type tau = exp(theta(1)), kappa = exp(theta(2));
