@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Distribution, Unit, biject_to, constraints
+from numpyro.distributions import Distribution, Unit, constraints
 from numpyro.distributions.transforms import Transform
 
 from numpyro_ode.sites.failure import is_guard
+from numpyro_ode.sites.marginalize import coordinates
 
 type Kind = Literal["latent", "observed", "deterministic", "factor", "guard", "param"]
 
@@ -34,19 +35,12 @@ def kind_of(site: dict[str, Any]) -> Kind | None:
 
 def transform_of(site: dict[str, Any]) -> Transform:
     """The map from unconstrained space to a latent site's support."""
-    support = site["fn"].support
-    if support.is_discrete:
+    if site["fn"].support.is_discrete:
         raise ValueError(
             f"Site '{site['name']}' is discrete and has no data, so it has no gradient. If it is "
             "an observation, pass it in `data`. Otherwise sum it out, as `MixtureSameFamily` does."
         )
-    try:
-        return biject_to(support)
-    except NotImplementedError:
-        raise ValueError(
-            f"Site '{site['name']}' has the support {support}, which cannot be mapped to "
-            "unconstrained space. Rewrite it with `numpyro.handlers.reparam`."
-        ) from None
+    return coordinates.transform_of(site)
 
 
 @dataclass(frozen=True)
