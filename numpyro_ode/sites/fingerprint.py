@@ -2,10 +2,14 @@
 
 import hashlib
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 from jax.extend import core
+
+# JAX caches the trace of a jitted call, so most of a model's new trace has been hashed before.
+_known: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
@@ -15,11 +19,9 @@ def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
 
     def visit(item: Any) -> None:
         if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
-            visit([getattr(item, "consts", ()), item.constvars, item.invars])
-            for equation in item.eqns:
-                digest.update(equation.primitive.name.encode())
-                visit([*equation.invars, *equation.params.values(), *equation.outvars])
-            visit(item.outvars)
+            if item not in _known:
+                _known[item] = fingerprint(item)
+            digest.update(_known[item].encode())
         elif isinstance(item, core.Var):
             digest.update(f"{numbers.setdefault(item, len(numbers))}:{item.aval},".encode())
         elif isinstance(item, core.Literal):
@@ -36,5 +38,9 @@ def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
         elif not callable(item) and " at 0x" not in (text := repr(item)):
             digest.update(text.encode())  # Derivative rules are new objects in every trace.
 
-    visit(jaxpr)
+    visit([getattr(jaxpr, "consts", ()), jaxpr.constvars, jaxpr.invars])
+    for equation in jaxpr.eqns:
+        digest.update(equation.primitive.name.encode())
+        visit([*equation.invars, *equation.params.values(), *equation.outvars])
+    visit(jaxpr.outvars)
     return digest.hexdigest()

@@ -17,10 +17,13 @@ from numpyro_ode.infer.search import Peak
 type Quantiles = Callable[[Rows], tuple[Rows, np.ndarray]]
 
 # By whether evaluations are costly.
-_MESHES = {False: Mesh(step=0.75, depth=8.0), True: Mesh(step=1.25, depth=3.0)}
-_CHECKS = {False: 256, True: 32}
+_MESHES = {False: Mesh(step=0.75, depth=8.0), True: Mesh(step=1.4, depth=3.0)}
+_CHECKS, _FIRST_CHECKS = {False: 256, True: 32}, 8
+# Log ratios that lie this close call for no more evaluations.
+_AGREEMENT = 0.1
 _THINNED_DEGREES = {1: 6, 2: 4, 3: 3}
 _LEAST_WEIGHT = 1e-6
+AMPLE_EFFICIENCY = 0.9
 
 
 class Design(NamedTuple):
@@ -49,7 +52,10 @@ def grid(evaluate: Evaluate, peak: Peak, is_costly: bool) -> Design:
     if is_costly:
         weights = thinned(lattice.nodes, weights, _THINNED_DEGREES[size])
     points, weights = _heavy(lattice.points, weights)
-    _, log_ratios = _compare(evaluate, peak, points, quantiles, evenly(size, _CHECKS[is_costly]))
+    for count in [_FIRST_CHECKS] * is_costly + [_CHECKS[is_costly]]:
+        _, log_ratios = _compare(evaluate, peak, points, quantiles, evenly(size, count))
+        if np.ptp(log_ratios) < _AGREEMENT:
+            break
     return Design(points, weights, quantiles, log_ratios, lattice.log_integral, lattice.defect)
 
 
@@ -72,7 +78,8 @@ def composite(evaluate: Evaluate, peak: Peak, is_costly: bool) -> Design:
     quantiles: Quantiles = product
     _, log_ratios = _compare(evaluate, peak, [origin], quantiles, uniforms)
     quantiles = _matched(quantiles, uniforms, log_ratios, factor)
-    _, log_ratios = _compare(evaluate, peak, [origin], quantiles, uniforms)
+    if efficiency_of(log_ratios) < AMPLE_EFFICIENCY:  # Otherwise these ratios vouch for it too.
+        _, log_ratios = _compare(evaluate, peak, [origin], quantiles, uniforms)
 
     nodes, weights = central_composite(size)
     points, at_nodes = _compare(evaluate, peak, [origin], quantiles, ndtr(nodes))
@@ -93,6 +100,11 @@ def empirical_bayes(evaluate: Evaluate, peak: Peak, is_costly: bool) -> Design:
     _, log_ratios = _compare(evaluate, peak, [peak.point], quantiles, uniforms)
     log_evidence = float(peak.point.log_density + peak.log_volume)
     return Design([peak.point], np.ones(1), quantiles, log_ratios, log_evidence)
+
+
+def efficiency_of(log_ratios: np.ndarray) -> float:
+    """The effective share of importance draws."""
+    return float(1 / np.sum(softmax(log_ratios) ** 2) / len(log_ratios))
 
 
 def nearest(peak: Peak, points: list[Point], positions: Rows) -> np.ndarray:

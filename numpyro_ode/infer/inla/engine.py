@@ -19,12 +19,14 @@ from numpyro_ode.infer.inla.nodes import Node, expander
 from numpyro_ode.infer.inla.skewness import colours_of, sds_of, skewnesses
 from numpyro_ode.infer.inla.summary import STATISTICS, Summariser
 from numpyro_ode.infer.inla.transport import Transport
+from numpyro_ode.infer.jumps import check_jumps
 from numpyro_ode.infer.programs import computing, in_threads
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
 from numpyro_ode.infer.search import Peak, survey
 from numpyro_ode.infer.starts import find_starts
 from numpyro_ode.infer.warn import collected_warnings
+from numpyro_ode.linalg import Structure
 from numpyro_ode.report.labels import stored_name
 from numpyro_ode.sites.marginalize import Marginal
 
@@ -33,8 +35,8 @@ if TYPE_CHECKING:
 
 _DESIGNS = {"grid": designs.grid, "ccd": designs.composite, "eb": designs.empirical_bayes}
 _MOST_HYPERPARAMETERS = {"grid": 3, "ccd": 64, "eb": 150}
-# With this many latents and observations, or with a solve inside, evaluations count as costly.
-_LARGE = 2000
+# Latents and observations; and their number times that of the products that give a Hessian.
+_LARGE, _LARGE_HESSIAN = 2000, 40_000
 # The least share of a latent's variance that lies within the nodes, for its quantiles.
 _WITHIN = {"grid": 0.3, "ccd": 0.6, "eb": 0.0}
 
@@ -95,9 +97,8 @@ def inla(
         plain, expand = density.evaluator(), expander(density)
         transport, summariser = Transport(density, structure), Summariser(density)
         prepare_report()
-        observed = (density.whole.sites[name].shape for name in density.whole.names("observed"))
-        is_large = structure.size + sum(map(math.prod, observed)) >= _LARGE
-        is_costly = is_large or bool(density.whole.names("guard"))
+        check_jumps(density, init)
+        is_costly = _is_costly(density, structure)
 
         bar.stage("search")
         peak = _find_mode(density, plain, starts or (2 if is_costly else 8), init, method)
@@ -157,6 +158,13 @@ def _choose(design: str, size: int) -> str:
             f"and the model keeps {size}. Marginalise regression coefficients and effects too."
         )
     return method
+
+
+def _is_costly(density: Density, structure: Structure) -> bool:
+    """A costly model gets fewer evaluations. A clock can't decide this, or results would vary."""
+    observed = (density.whole.sites[name].shape for name in density.whole.names("observed"))
+    size, has_solves = structure.size + sum(map(math.prod, observed)), density.whole.names("guard")
+    return size >= _LARGE or size * structure.n_probes >= _LARGE_HESSIAN or bool(has_solves)
 
 
 def _find_mode(density: Density, evaluate: Evaluate, starts: int, init: Any, method: str) -> Peak:

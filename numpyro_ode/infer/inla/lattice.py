@@ -131,12 +131,19 @@ def explore(evaluate: Evaluate, axes: Axes, along: Sequence[int], mesh: Mesh) ->
 def _spread(
     evaluate: Evaluate, axes: Axes, along: Sequence[int], mesh: Mesh, known: dict[Index, Point]
 ) -> Lattice:
-    """Adds to `known`. Each search for the latents starts from a neighbour's mode."""
+    """Adds to `known`."""
     moves = np.vstack([np.eye(len(along), dtype=int), -np.eye(len(along), dtype=int)])
     embedding, done = mesh.step * np.eye(len(axes.factor))[along], 0
 
-    def visit(job: tuple[Index, Point]) -> Point:
-        return evaluate(axes.place(job[0] @ embedding), job[1])
+    def visit(job: tuple[Index, Index]) -> Point:
+        index, parent = job
+        near, behind = known[parent], known.get(tuple(2 * np.array(parent) - index))
+        if behind and near.inner is not None and np.isfinite(behind.log_density):
+            # The search for the latents starts in line with the last two modes.
+            ahead = near._replace(inner=2 * near.inner - behind.inner)
+            if np.isfinite((point := evaluate(axes.place(index @ embedding), ahead)).log_density):
+                return point
+        return evaluate(axes.place(index @ embedding), near)
 
     while True:
         lattice = Lattice(axes, along, mesh.step, known)
@@ -144,7 +151,7 @@ def _spread(
         heights = lattice.logs + np.log1p(np.sum(lattice.nodes**2, axis=1))
         inside = done + np.flatnonzero(heights[done:] > lattice.logs.max() - mesh.depth)
         jobs = {
-            index: lattice.points[node]
+            index: tuple(lattice.indices[node].tolist())
             for node in inside
             for index in map(tuple, (lattice.indices[node] + moves).tolist())
             if index not in known

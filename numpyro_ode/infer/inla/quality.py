@@ -1,11 +1,10 @@
 """How far each part of the approximation can be trusted, and what to do where it can't."""
 
 import numpy as np
-from scipy.special import softmax
 
 from numpyro_ode.infer import checks
 from numpyro_ode.infer.importance import smoothed_weights
-from numpyro_ode.infer.inla.designs import Design
+from numpyro_ode.infer.inla.designs import AMPLE_EFFICIENCY, Design, efficiency_of
 from numpyro_ode.infer.inla.draws import Draws
 from numpyro_ode.infer.inla.mixture import Mixture
 from numpyro_ode.infer.latents import judge_latents
@@ -18,7 +17,7 @@ from numpyro_ode.sites.marginalize import coordinates
 _WORST_DEFECT = 0.2
 # Log ratios that all lie this close are an interpolant's error, which has no tail to fit.
 _LEVEL = 0.5
-_LEAST_EFFICIENCY, _AMPLE_EFFICIENCY = 0.5, 0.9
+_LEAST_EFFICIENCY = 0.5
 _MOST_SKEWNESS = 1.0
 _JUDGED_TOGETHER = 10
 
@@ -50,9 +49,9 @@ def _along(layout: Layout, peak: Peak, directions: np.ndarray) -> str:
 
 def judge_design(design: Design, method: str) -> dict[str, float]:
     log_ratios = design.log_ratios
-    efficiency = float(1 / np.sum(softmax(log_ratios) ** 2) / len(log_ratios))
+    efficiency = efficiency_of(log_ratios)
     pareto_k = 0.0 if np.ptp(log_ratios) < _LEVEL else smoothed_weights(log_ratios).pareto_k
-    if efficiency < (_AMPLE_EFFICIENCY if pareto_k > 0.7 else _LEAST_EFFICIENCY):
+    if efficiency < (AMPLE_EFFICIENCY if pareto_k > 0.7 else _LEAST_EFFICIENCY):
         remedy = 'Use `design="grid"` or' if method != "grid" and _is_few(design) else "Use"
         warn(
             "The approximation to the hyperparameters' posterior is poor (Pareto k "

@@ -46,13 +46,20 @@ def test_a_grid_follows_a_long_tail_round_a_bend(is_costly, error):
     assert mean == pytest.approx(-np.euler_gamma, abs=3 * error)
 
 
-def test_a_grid_is_refined_for_a_peak_narrower_than_it_seemed():
-    def log_density(x):
-        return np.log(stats.norm.pdf(x[0]) / 2 + stats.norm(1.1, 0.15).pdf(x[0]) / 2)
+def spiked(centre):
+    return lambda x: np.log(stats.norm.pdf(x[0]) / 2 + stats.norm(centre, 0.15).pdf(x[0]) / 2)
 
-    found, points = integrate(designs.grid, log_density, [0], np.eye(1))
+
+def test_a_grid_is_refined_for_a_peak_narrower_than_it_seemed():
+    found, points = integrate(designs.grid, spiked(0.0), [0], np.eye(1))
     assert found.log_evidence == pytest.approx(0, abs=1e-3)
-    assert points.mean() == pytest.approx(0.55, abs=0.01)
+    assert points.var() == pytest.approx((1 + 0.15**2) / 2, rel=0.01)
+
+
+def test_a_spike_between_the_nodes_gets_a_warning():
+    found, _ = integrate(designs.grid, spiked(1.1), [0], np.eye(1))
+    with pytest.warns(UserWarning, match="posterior is poor"), collected_warnings():
+        quality.judge_design(found, "grid")
 
 
 def test_a_composite_design_finds_a_skewed_direction_among_correlated_ones():

@@ -13,7 +13,11 @@ from numpyro_ode import linalg
 from numpyro_ode.infer.inla.held_out import hold_out
 
 CASES = {
-    "poisson": (lambda x: dist.Poisson(20 * jnp.exp(x)), lambda x: stats.poisson(20 * np.exp(x)), 31),
+    "poisson": (
+        lambda x: dist.Poisson(20 * jnp.exp(x)),
+        lambda x: stats.poisson(20 * np.exp(x)),
+        31,
+    ),
     "sharp": (lambda x: dist.Normal(x, 0.002), lambda x: stats.norm(x, 0.002), 0.4),
     "binomial": (
         lambda x: dist.Binomial(9, logits=3 * x),
@@ -64,7 +68,9 @@ def test_dividing_out_an_observation_leaves_the_prior(case):
         numpyro.sample("y", ours(x[0]), obs=y)
 
     found = held_out(model, [mode], [3 * third * variance**2], jnp.array([[variance]]))["y"]
-    assert np.exp(found.log_cpo) == pytest.approx(np.trapezoid(prior.pdf(x) * likelihood(x), x), 0.01)
+    assert np.exp(found.log_cpo) == pytest.approx(
+        np.trapezoid(prior.pdf(x) * likelihood(x), x), 0.01
+    )
     expected = np.trapezoid(prior.pdf(x) * theirs(x).cdf(y), x)
     assert float(found.pit) == pytest.approx(expected, abs=3e-3)
 

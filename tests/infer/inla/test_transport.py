@@ -39,8 +39,12 @@ def test_summaries_of_a_positive_latent_are_in_its_own_units(fit):
 def test_draws_have_the_mean_and_the_skewness(fit):
     logs, shapes = np.log(fit.posterior.rate[0, :, :3].to_numpy() * 2), 6 + COUNTS[:3]
     variances = special.polygamma(1, shapes)
-    np.testing.assert_allclose((logs.mean(0) - special.digamma(shapes)) / variances**0.5, 0, atol=0.03)
-    np.testing.assert_allclose(stats.skew(logs), special.polygamma(2, shapes) / variances**1.5, atol=0.06)
+    np.testing.assert_allclose(
+        (logs.mean(0) - special.digamma(shapes)) / variances**0.5, 0, atol=0.03
+    )
+    np.testing.assert_allclose(
+        stats.skew(logs), special.polygamma(2, shapes) / variances**1.5, atol=0.06
+    )
 
 
 def test_a_masked_observation_has_no_cpo_and_the_others_are_near_the_prior_predictive(fit):
