@@ -29,7 +29,8 @@ population <- function() {
     conc ~ add(sigma_add)
   })
 }
-control <- foceiControl(print = 0, calcTables = FALSE)
+# Of nlminb, lbfgsb3c and bobyqa, the last is the quickest here.
+control <- foceiControl(print = 0, calcTables = FALSE, outerOpt = "bobyqa")
 run <- function(rows) suppressMessages(nlmixr2(population, rows, "focei", control))
 invisible(run(events[events$ID <= 4, ]))
 seconds <- system.time(fit <- run(events))[["elapsed"]]
