@@ -17,8 +17,8 @@ from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder
 from numpyro_ode.infer.results import Result
 from numpyro_ode.infer.verdict import Check, assess, conclude
+from numpyro_ode.ode.tightening import tightened
 from numpyro_ode.sites.marginalize import Marginal
-from numpyro_ode.sites.odeint import tightened
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -61,7 +61,8 @@ def check(
     if (count := min(draws, np.prod(Result(result, None).shape))) < _FEWEST_DRAWS:
         raise ValueError(f"The result has {count} draws, and `check` needs {_FEWEST_DRAWS}.")
     fit, rng = Result(result, int(count)), np.random.default_rng(seed)
-    is_marginal = fit.find("sample_stats", "latent_log_weight") is not None
+    is_inla = fit.attrs.get("engine") == "inla"
+    is_marginal = is_inla or fit.find("sample_stats", "latent_log_weight") is not None
     is_marginal &= not fit.attrs.get("exact", 0)
     if is_marginal and not isinstance(model, Marginal):
         raise ValueError("The result is of a marginal model. Pass that model, not the original.")
@@ -81,11 +82,9 @@ def check(
         positions = fitted = _positions(loose, fit)
         table = kept = pd.DataFrame(fitted, columns=loose.layout.labels())
         ratios: dict[str, np.ndarray] = {}
-        notes = (
-            []
-            if has_solves
-            else ["The model has no `odeint` site whose solver could be tightened."]
-        )
+        notes = [] if has_solves else ["The model has no ODE solve that could be tightened."]
+        if is_inla:
+            notes.append("The error of integrating over the hyperparameters is not measured here.")
         doubt = ""
 
         if is_marginal:
@@ -121,14 +120,16 @@ def check(
             for source, ratio in ratios.items()
         }
         if is_marginal and not doubt:
-            shifts = _latent_shifts(loose.layout, table, blocks).drop(kept.columns)
-            if kept.empty:  # The latents are all that there is to judge.
+            shifts = _latent_shifts(loose.layout, table, blocks, is_inla).drop(kept.columns)
+            if not np.ptp(
+                kept.to_numpy(), axis=0
+            ).any():  # The latents are all that there is to judge.
                 findings["laplace"] = findings["laplace"]._replace(shifts=shifts)
             elif shifts.abs().max() > tolerance:
                 name = shifts.abs().idxmax()
                 notes.append(
-                    "The draws of the marginalised sites themselves are centred on modes, not "
-                    f"means: the largest shift is {shifts[name]:+.2f} sd, in {name}."
+                    "The verdict is on the kept sites. Among the marginalised ones, the largest "
+                    f"shift is {shifts[name]:+.2f} sd, in {name}."
                 )
 
         corrected = None
@@ -170,9 +171,9 @@ def _with_latents(layout: Layout, positions: np.ndarray, latents: dict) -> np.nd
     return positions
 
 
-def _latent_shifts(layout: Layout, table: pd.DataFrame, blocks: Blocks) -> pd.Series:
-    """How far each latent's mean lies from its mode, in its posterior sds."""
-    means, modes = (
-        _with_latents(layout, table.to_numpy(), at) for at in (blocks.means, blocks.modes)
-    )
-    return np.nanmean(means - modes, axis=0) / table.std()
+def _latent_shifts(layout: Layout, table: pd.DataFrame, blocks: Blocks, is_inla: bool) -> pd.Series:
+    """How far each latent's mean lies from that of its draws, in its posterior sds."""
+    drawn = table.to_numpy()
+    # Gaussian draws are centred on their mode, which unlike their mean has no noise.
+    centres = drawn if is_inla else _with_latents(layout, drawn, blocks.modes)
+    return np.nanmean(_with_latents(layout, drawn, blocks.means) - centres, axis=0) / table.std()

@@ -18,7 +18,8 @@ from numpyro_ode.infer.effects import Effects
 from numpyro_ode.infer.layout import in_words
 from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.starts import find_starts
-from numpyro_ode.sites.odeint import tightened, watching_for_jumps
+from numpyro_ode.ode.tightening import tightened
+from numpyro_ode.sites.odeint import watching_for_jumps
 
 _POINTS = 4
 # In units of each unknown's scale.

@@ -78,7 +78,7 @@ def assess(log_ratios: np.ndarray, draws: pd.DataFrame, doubt: str = "") -> Find
     elif efficiency < 0.95 and not smoothed.are_reliable:
         doubt = doubt or "the draws may miss a tail"
 
-    draws = draws.loc[:, draws.std() > 0]
+    draws = draws.loc[:, draws.max() > draws.min()]
     scores = (draws - draws.mean()) / draws.std(ddof=0)
     shifts = weights @ scores
     spreads = np.sqrt(weights @ (scores - shifts) ** 2)

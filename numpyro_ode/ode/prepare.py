@@ -23,6 +23,13 @@ from numpyro_ode.ode.signature import Arguments, Layout, Signature
 from numpyro_ode.ode.system import EDGES, EVENTS, T0, Params, System
 
 
+class _Unset(float):
+    """A number that the caller did not write, and that so gives way to a table's own."""
+
+
+DEFAULT_T0: float = _Unset()
+
+
 @dataclass(frozen=True)
 class Prepared:
     problem: Problem
@@ -37,11 +44,15 @@ class Prepared:
 def unpack_design(ts: Any, t0: Any, subject: Any, doses: Any) -> tuple[Any, Any, Any, Doses | None]:
     """`ts`, `t0`, `subject` and `doses`, whether they came apart or as one `Design`."""
     if not isinstance(ts, Design):
-        return ts, t0, subject, doses
+        return ts, 0.0 if t0 is DEFAULT_T0 else t0, subject, doses
     if subject is not None:
         raise ValueError("The table in the place of `ts` holds the subjects: leave out `subject`.")
-    is_default = isinstance(t0, int | float) and t0 == 0
-    return ts.ts, ts.t0 if is_default else t0, ts.subject, ts.doses if doses is None else doses
+    return (
+        ts.ts,
+        ts.t0 if t0 is DEFAULT_T0 else t0,
+        ts.subject,
+        ts.doses if doses is None else doses,
+    )
 
 
 def prepare(

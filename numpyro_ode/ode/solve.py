@@ -15,10 +15,11 @@ from numpyro_ode.ode import inputs, jacobians
 from numpyro_ode.ode.control import Tolerance
 from numpyro_ode.ode.dosing.doses import Design, Doses
 from numpyro_ode.ode.dosing.steady import steady_levels
-from numpyro_ode.ode.prepare import prepare, unpack_design
+from numpyro_ode.ode.prepare import DEFAULT_T0, prepare, unpack_design
 from numpyro_ode.ode.problem import Problem, Stats
 from numpyro_ode.ode.signature import Layout
 from numpyro_ode.ode.system import Params, substitute
+from numpyro_ode.ode.tightening import settings_in_force
 from numpyro_ode.ode.timeline import solve_at
 from numpyro_ode.status import Status
 
@@ -44,7 +45,7 @@ def solve(
     ts: ArrayLike | Design,
     args: PyTree = None,
     *,
-    t0: ArrayLike = 0.0,
+    t0: ArrayLike = DEFAULT_T0,
     subject: ArrayLike | None = None,
     doses: Doses | None = None,
     breaks: ArrayLike | None = None,
@@ -80,6 +81,7 @@ def solve(
         max_steps: For each subject: 10,000, and more for many events or rows or a tight `rtol`.
     """
     ts, t0, subject, doses = unpack_design(ts, t0, subject, doses)
+    rtol, atol, max_steps = settings_in_force(rtol, atol, max_steps)
     job = prepare(
         *(rhs, y0, ts, args, t0, subject, doses, breaks),
         *(method, sensitivity, rhs_jacobian, rtol, atol, max_steps),

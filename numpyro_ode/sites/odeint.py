@@ -9,15 +9,11 @@ import jax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from numpyro_ode.ode import Design, Doses, solve
-from numpyro_ode.ode.settings import DEFAULT_RTOL
+from numpyro_ode.ode.prepare import DEFAULT_T0
 from numpyro_ode.sites.branches import may_jump
 from numpyro_ode.sites.failure import guarded_site
 
-_TIGHTER = 1e-3
-_TIGHTEST = 1e-13
-
-# Unlike a handler, these reach inside `marginalize`, and `jit` knows that they change a trace.
-_is_tight = jax.make_user_context(False)
+# Unlike a handler, this reaches inside `marginalize`, and `jit` knows that it changes a trace.
 _watcher = jax.make_user_context(None)
 
 
@@ -28,7 +24,7 @@ def odeint(
     ts: ArrayLike | Design,
     args: PyTree = None,
     *,
-    t0: ArrayLike = 0.0,
+    t0: ArrayLike = DEFAULT_T0,
     subject: ArrayLike | None = None,
     doses: Doses | None = None,
     breaks: ArrayLike | None = None,
@@ -45,8 +41,6 @@ def odeint(
     leaf, as `name.key`. Where a solve fails, the model's density is zero and its predictions are
     NaN.
     """
-    if _is_tight.value:
-        rtol, atol, max_steps = _tighten(rtol, atol, max_steps)
     if _watcher.value is not None:
         rhs = _watched(name, rhs, _watcher.value)
     solution = solve(
@@ -68,26 +62,12 @@ def odeint(
     return guarded_site(name, solution.ys, solution.status)
 
 
-def tightened() -> contextlib.AbstractContextManager:
-    """Make `odeint` 1,000 times more accurate than it is asked to be, or is by default."""
-    return _is_tight(True)
-
-
 @contextlib.contextmanager
 def watching_for_jumps() -> Iterator[list[str]]:
     """Collect the names of the sites, as they are traced, whose `rhs` may hide a jump."""
     names: list[str] = []
     with _watcher(lambda name: names.append(name)):
         yield names
-
-
-def _tighten(rtol: float | None, atol: PyTree, max_steps: int | None) -> tuple[float, PyTree, Any]:
-    loose = DEFAULT_RTOL if rtol is None else rtol
-    tight = min(loose, max(_TIGHTER * min(loose, DEFAULT_RTOL), _TIGHTEST))
-    atol = jax.tree.map(lambda part: part * (tight / loose), atol)
-    if max_steps is not None:  # As many more as a method of second order would need.
-        max_steps = min(int(max_steps * (loose / tight) ** 0.5), 10**9)
-    return tight, atol, max_steps
 
 
 def _watched(name: str, rhs: Callable, report: Callable[[str], None]) -> Callable:

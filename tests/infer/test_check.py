@@ -83,7 +83,10 @@ def groups(count, trials):
     return {"y": y, "trials": trials}, *moments(grid, log_density)
 
 
-@pytest.mark.parametrize("engine", ["laplace", pytest.param("mcmc", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "engine",
+    ["laplace", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mcmc", "inla"))],
+)
 def test_binary_pairs_are_flagged_and_corrected(engine):
     data, mean, sd = groups(40, 2)
     fit = getattr(npo, engine)(MARGINAL, data, **QUIET)

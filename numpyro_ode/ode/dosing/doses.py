@@ -123,7 +123,7 @@ class Design(eqx.Module):
     ts: Any
     subject: Any
     doses: Doses | None
-    t0: Any  # For each subject. It holds unless `solve` is given an array or a time other than 0.
+    t0: Any  # For each subject. It holds unless `solve` is given another.
 
 
 def _checked(name: str, value: Any) -> Any:
