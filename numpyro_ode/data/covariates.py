@@ -30,7 +30,7 @@ class Covariate(eqx.Module):
     def read(cls, sheet: Sheet, name: str, clock: Clock) -> Self:
         values, is_text = sheet.parse(name)
         is_known = np.isfinite(values)
-        if sheet.is_categorical(name) or is_text.sum() > is_known.sum():
+        if sheet.is_categorical(name) or np.count_nonzero(is_text) > np.count_nonzero(is_known):
             codes, labels = sheet.labels(name)
             return cls.of(codes, codes >= 0, clock, labels=tuple(labels))
         fault = ""
@@ -43,14 +43,17 @@ class Covariate(eqx.Module):
 
     @classmethod
     def of(cls, values: np.ndarray, is_known: np.ndarray, clock: Clock, **static: Any) -> Self:
-        records = np.flatnonzero(is_known[clock.order])
-        values = values[clock.order[records]]
-        is_first = np.zeros(len(records) + 1, bool)
-        is_first[np.searchsorted(records, clock.starts)] = True
+        values, records, firsts = values[clock.order], None, clock.starts
+        if not is_known.all():
+            records = np.flatnonzero(is_known[clock.order])
+            values, firsts = values[records], np.searchsorted(records, clock.starts)
+        is_first = np.zeros(len(values) + 1, bool)
+        is_first[firsts] = True
         is_change = is_first.copy()
         is_change[1:-1] |= values[1:] != values[:-1]
-        kept = is_change[:-1] | (is_change[1:] & ~is_first[1:])
-        return cls(records[kept], values[kept], is_change[:-1][kept], **static)
+        kept = np.flatnonzero(is_change[:-1] | (is_change[1:] & ~is_first[1:]))
+        places = kept if records is None else records[kept]
+        return cls(places, values[kept], is_change[kept], **static)
 
     def counts(self, starts: np.ndarray) -> Int[np.ndarray, " subjects"]:
         """How many values each subject has."""

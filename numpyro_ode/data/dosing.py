@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
 from numpyro_ode.data.records import Kinds
@@ -31,35 +32,39 @@ def read_doses(
 
     def refuse(where: np.ndarray, name: str, fault: str) -> None:
         if where.any():
-            sheet.refuse(np.isin(np.arange(len(sheet)), rows[where]), name, fault)
+            sheet.refuse(np.isin(np.arange(len(sheet)), rows[where & doses]), name, fault)
 
     def column(name: str) -> np.ndarray:
-        values = np.where(doses, sheet.amounts(name)[rows], 0)
+        """A column that the table lacks is one zero, and so costs nothing."""
+        values = sheet.amounts(name)[rows] * doses if name in sheet else np.zeros(())
         refuse((values < 0) & (name != "RATE"), name, "is negative.")
         return values
 
     amount, rate, duration, interval, additional = map(column, ("AMT", "RATE", "DUR", "II", "ADDL"))
-    steady = sheet.codes("SS", (0, 1, 2, 3))[rows]
-    steady[steady == 3] = 1  # They differ only in where NONMEM's search starts.
+    steady = sheet.codes("SS", (0, 1, 2, 3))[rows] if "SS" in sheet else np.zeros((), int)
+    steady = np.where(steady == 3, 1, steady)  # They differ only in where NONMEM's search starts.
     constant = (steady > 0) & (amount == 0) & (rate != 0)
-    refuse(doses & np.isnan(sheet.parse("AMT")[0][rows]) & ~constant, "AMT", "is no dose.")
+    if not amount.all():
+        refuse(doses & np.isnan(sheet.parse("AMT")[0][rows]) & ~constant, "AMT", "is no dose.")
     modelled = np.isin(rate, [MODELLED_RATE, MODELLED_DURATION])
     refuse((rate < 0) & ~modelled, "RATE", "is negative, but neither -1 nor -2.")
     refuse(constant & (rate == MODELLED_DURATION), "RATE", "needs an amount.")
     refuse((rate > 0) & (amount == 0) & ~constant, "RATE", "needs an amount, or SS.")
     rate = np.where((rate == MODELLED_DURATION) & (duration > 0), 0, rate)
-    clash = (rate != 0) & (duration > 0) & ~np.isclose(rate * duration, amount, rtol=1e-3, atol=0)
-    refuse(clash, "DUR", "is not AMT / RATE. Give a rate or a duration.")
+    if (both := (rate != 0) & (duration > 0)).any():
+        clash = both & ~np.isclose(rate * duration, amount, rtol=1e-3, atol=0)
+        refuse(clash, "DUR", "is not AMT / RATE. Give a rate or a duration.")
     refuse(additional != np.round(additional), "ADDL", "is not a whole number.")
     refuse((additional > 0) & (interval == 0), "II", "is no interval for the ADDL doses.")
     refuse((steady > 0) & (interval == 0) & ~constant, "II", "is no interval for a steady state.")
 
-    counts = np.bincount(subject[rows], 1 + additional, minlength=subject.max() + 1)
+    owner, resets = subject[rows], kinds.resets[rows]
+    counts = np.bincount(owner, 1 + additional if additional.ndim else None, subject.max() + 1)
     if counts.max() * len(counts) > MOST_DOSES:
-        own = subject[rows] == np.argmax(counts)
+        own = (owner == np.argmax(counts)) * (1 + additional)
         refuse(
-            own & (additional == additional[own].max()),
-            "ADDL" if additional[own].any() else "AMT",
+            own == own.max(),
+            "ADDL" if own.max() > 1 else "AMT",
             f"makes a schedule of {counts.max():,.0f} doses. The longest schedule times the number "
             f"of subjects ({len(counts):,}) may be {MOST_DOSES:,} at most. Use SS for long runs.",
         )
@@ -68,13 +73,13 @@ def read_doses(
         amount,
         compartment,
         np.where(rate == 0, duration, 0),
-        subject[rows],
+        owner,
         rate=rate,
         additional=additional,
         interval=interval,
         steady_state=steady,
-        reset=kinds.resets[rows],
-        first_row=np.cumsum(kinds.observes)[rows],
+        reset=resets if resets.any() else False,
+        first_row=np.cumsum(kinds.observes, dtype=np.int32)[rows],
     )
 
 
@@ -85,18 +90,19 @@ def _read_compartments(
     codes, labels = sheet.labels("CMT")
     codes, labels = codes + 1, [0, *labels]  # A missing one is 0, the default.
     off = np.array([str(label).startswith("-") for label in labels])
-    sheet.refuse(off[codes], "CMT", "turns a compartment off, which is not supported.")
+    if off.any():
+        sheet.refuse(off[codes], "CMT", "turns a compartment off, which is not supported.")
     if kinds.coded_compartment.any():
         numbers = np.array([label if isinstance(label, int) else 0 for label in labels])[codes]
         coded = kinds.coded_compartment
         sheet.refuse((coded > 0) & (numbers > 0) & (coded != numbers), "CMT", "contradicts EVID.")
         is_blank = np.array([label == 0 for label in labels])[codes]
-        codes = np.where((coded > 0) & is_blank, len(labels) - 1 + coded, codes)
-        labels += range(1, coded.max() + 1)
+        codes = np.where((coded > 0) & is_blank, len(labels) - 1 + coded.astype(int), codes)
+        labels += range(1, int(coded.max()) + 1)
 
     places = _places(compartments)
     found: dict[int, Any] = {}
-    for code in np.unique(codes[kinds.doses]).tolist():
+    for code in pd.unique(codes[kinds.doses]).tolist():
         label, here = labels[code] or 1, kinds.doses & (codes == code)
         if places is not None and label not in places:
             sheet.refuse(here, "CMT", f"is compartment {label!r}, which `compartments` lacks.")

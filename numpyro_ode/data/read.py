@@ -61,11 +61,14 @@ def read_events(
     for note in kinds.notes:
         warnings.warn(note, stacklevel=2)
 
-    place, acts = np.empty_like(clock.order), kinds.doses | kinds.resets
-    place[clock.order] = np.arange(len(sheet))
+    acts = np.flatnonzero(kinds.doses | kinds.resets)
+    places = rows, acts
+    if not isinstance(clock.order, slice):
+        place = np.argsort(clock.order)
+        places = place[rows], place[acts]
     shift = Covariate.of(clock.shift, np.ones(len(sheet), bool), clock)
-    records = Records(ts[clock.order], clock.starts, place[rows], place[acts], shift)
-    left_out = {"other rows": len(sheet) - len(rows) - int(acts.sum()), "comments": sheet.comments}
+    records = Records(ts[clock.order], clock.starts, *places, shift)
+    left_out = {"other rows": len(sheet) - len(rows) - len(acts), "comments": sheet.comments}
     others = [name for name in sheet.names if name not in _SCHEDULE]
     return Events(
         ts=ts[rows],
@@ -75,7 +78,7 @@ def read_events(
         time=clock.time[rows],
         dv=kinds.dv[rows],
         cens=cens,
-        row=sheet.index.to_numpy()[rows],
+        row=sheet.index[rows].to_numpy(),
         _endpoint=endpoint,
         _records=records,
         _covariates={name: Covariate.read(sheet, name, clock) for name in others},
@@ -89,7 +92,8 @@ def read_events(
 def _read_endpoints(sheet: Sheet, kinds: Kinds) -> tuple[np.ndarray, list[Label]]:
     name = "DVID" if "DVID" in sheet else "CMT"
     codes, labels = sheet.labels(name)
-    used = [code for code in pd.unique(codes[kinds.observes]).tolist() if code >= 0]
+    seen = codes[kinds.observes]
+    used = [code for code in pd.unique(seen).tolist() if code >= 0]
     if len(used) > 1:
         sheet.refuse(kinds.observes & (codes < 0), name, "leaves the endpoint in doubt.")
     plain = [str(labels[code]).casefold() for code in used]
@@ -98,4 +102,4 @@ def _read_endpoints(sheet: Sheet, kinds: Kinds) -> tuple[np.ndarray, list[Label]
         sheet.refuse(kinds.observes & (codes == code), name, "is also spelt in another case.")
     numbers = np.zeros(len(labels) + 1, np.int32)
     numbers[used] = np.arange(len(used))
-    return numbers[codes[kinds.observes]], [labels[code] for code in used]
+    return numbers[seen], [labels[code] for code in used]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from numpyro_ode.data.sheet import Label, Sheet
+from numpyro_ode.data.sheet import Label, Sheet, is_none_of
 
 OBSERVATION, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
 
@@ -27,7 +27,7 @@ class Kinds(NamedTuple):
 class Clock(NamedTuple):
     """The rows, grouped by subject and otherwise in the table's order."""
 
-    order: Int[np.ndarray, " rows"]
+    order: Int[np.ndarray, " rows"] | slice
     starts: Int[np.ndarray, " subjects+1"]
     time: Float[np.ndarray, " rows"]  # As written, in the table's order.
     shift: Float[np.ndarray, " rows"]  # What keeps it from going back, in the table's order.
@@ -47,15 +47,16 @@ def read_subjects(sheet: Sheet) -> tuple[Int[np.ndarray, " rows"], list[Label]]:
 
 def read_kinds(sheet: Sheet) -> Kinds:
     amount, rate = sheet.amounts("AMT"), sheet.amounts("RATE")
-    coded = np.zeros(len(sheet), np.int32)
+    coded = np.zeros(len(sheet), np.int8)
     if "EVID" in sheet:
         evid = sheet.amounts("EVID")
-        if (large := np.flatnonzero((evid > 100) & (evid < 10_000))).size:
+        if evid.max() > 100:
             # rxode2 writes a bolus into compartment n as 100 n + 1.
-            bolus = large[evid[large] % 100 == 1]
-            coded[bolus], evid[bolus] = evid[bolus] // 100, DOSE
+            bolus = (evid > 100) & (evid < 10_000) & (evid % 100 == 1)
+            coded[bolus], evid = evid[bolus] // 100, np.where(bolus, DOSE, evid)
         fault = "is not 0, 1, 2, 3, 4 or rxode2's code for a bolus, such as 101."
-        sheet.refuse(~np.isin(evid, range(5)), "EVID", fault)
+        sheet.refuse(is_none_of(evid, range(5)), "EVID", fault)
+        evid = evid.astype(np.int8)
     else:
         evid = ((amount != 0) | (rate != 0)).astype(np.int8)
     doses = (evid == DOSE) | (evid == RESET_AND_DOSE)
@@ -94,27 +95,30 @@ def read_clock(sheet: Sheet, subject: Int[np.ndarray, " rows"], resets: Mask) ->
         remedy="Turn dates and clock times into elapsed time, and start a comment row with #.",
     )
     sheet.refuse(np.isnan(time), "TIME", "leaves the row without a time.")
-    order = np.argsort(subject, kind="stable")
-    starts = np.concatenate([[0], np.cumsum(np.bincount(subject))])
+    is_grouped = np.all(subject[1:] >= subject[:-1])
+    order = slice(None) if is_grouped else np.argsort(subject, kind="stable")
+    starts = np.searchsorted(subject[order], np.arange(subject.max() + 2, dtype=subject.dtype))
     for name in ("DATE", "DAT1", "DAT2", "DAT3"):
         if name in sheet and time.min() >= 0 and time.max() <= 24:
             day = sheet.labels(name)[0]
             fault = "is a new day, so TIME may be a time of day. Use elapsed time, and drop it."
-            sheet.refuse((day >= 0) & (day != day[order[starts[:-1]]][subject]), name, fault)
+            sheet.refuse((day >= 0) & (day != day[order][starts[:-1]][subject]), name, fault)
 
-    fall = -np.diff(time[order], prepend=0)
-    fall[starts[:-1]] = 0
-    shift = np.zeros(len(time))
-    if (back := np.flatnonzero(fall > 0)).size:
+    grouped, shift = time[order], np.zeros(len(time))
+    falls = np.concatenate([[False], grouped[1:] < grouped[:-1]])
+    falls[starts[:-1]] = False
+    if (back := np.flatnonzero(falls)).size:
+        falls[order] = falls.copy()
         sheet.refuse(
-            np.bincount(order[back], minlength=len(time)).astype(bool) & ~resets,
+            falls & ~resets,
             "TIME",
             "is before the subject's previous row. Sort each subject's rows by time; mark a new "
             "period with EVID 3 or 4; and give different subjects different IDs.",
         )
         # A round shift adds no rounding error, which could part a dose from a row at its time.
-        unit = 2.0 ** (np.floor(np.log2(fall[back])) - 4)
-        shift[back] = (np.floor(fall[back] / unit) + 1) * unit
+        fall = grouped[back - 1] - grouped[back]
+        unit = 2.0 ** (np.floor(np.log2(fall)) - 4)
+        shift[back] = (np.floor(fall / unit) + 1) * unit
         total = np.cumsum(shift)
         shift[order] = total - np.repeat(total[starts[:-1]], np.diff(starts))
     return Clock(order, starts, time, shift)

@@ -57,6 +57,8 @@ class Sheet:
             )
         self._decimal, self._word = decimal, word
         self._columns = {name: frame.iloc[:, i] for i, name in enumerate(names) if name}
+        self._amounts: dict[str, np.ndarray] = {}
+        self._factors: dict[str, tuple] = {}
         self.index = frame.index
         self.comments = 0
         if "C" in self:  # The column by which NONMEM's users comment rows out.
@@ -88,13 +90,17 @@ class Sheet:
         """The numbers in a column, NaN elsewhere, and which cells hold something else."""
         column = self._columns.get(name)
         if column is None:
-            return np.full(len(self), np.nan), np.zeros(len(self), bool)
+            return np.broadcast_to(np.nan, len(self)), np.zeros(len(self), bool)
         if pd.api.types.is_numeric_dtype(column):
             values = column.to_numpy(float, na_value=np.nan)
             return values, np.isinf(values)
-        codes, cells = pd.factorize(column)
+        codes, cells = self._factorized(name)
         cells = pd.Series([*map(str, cells), ""]).str.strip()
-        text = cells.str.replace("\N{MINUS SIGN}", "-")
+        text = (
+            cells.str.replace("\N{MINUS SIGN}", "-")
+            .str.upper()
+            .replace({"TRUE": "1", "FALSE": "0"})
+        )
         if self._decimal == ",":
             text = text.str.replace(".", "?").str.replace(",", ".")
         values = pd.to_numeric(text, errors="coerce").to_numpy(float)
@@ -108,29 +114,37 @@ class Sheet:
         return values
 
     def amounts(self, name: str) -> Float[np.ndarray, " rows"]:
-        """A column in which a missing value means zero."""
+        """A column in which a missing value means zero. It may not be written to."""
         if name not in self:
-            return np.zeros(len(self))
-        values = self.numbers(name)
-        return np.where(np.isnan(values), 0, values)
+            return np.broadcast_to(np.int8(0), len(self))
+        if name not in self._amounts:
+            column = self._columns[name]
+            if column.dtype == np.int64:
+                self._amounts[name] = column.to_numpy()
+            else:
+                values = self.numbers(name)
+                self._amounts[name] = np.where(np.isnan(values), 0, values)
+        return self._amounts[name]
 
     def codes(self, name: str, allowed: Sequence[int]) -> Int[np.ndarray, " rows"]:
         """A column of flags, in which a missing value means zero."""
         if name not in self:
             return np.zeros(len(self), np.int8)
         values = self.amounts(name)
-        self.refuse(~np.isin(values, allowed), name, f"is not one of {list(allowed)}.")
+        self.refuse(is_none_of(values, allowed), name, f"is not one of {list(allowed)}.")
         return values.astype(np.int8)
 
     def labels(self, name: str) -> tuple[Int[np.ndarray, " rows"], list[Label]]:
         """Each cell's number, by first appearance and -1 if it is missing, and their labels."""
         if name not in self:
             return np.full(len(self), -1, np.int32), []
-        codes, cells = pd.factorize(self._columns[name])
+        codes, cells = self._factorized(name)
+        if cells.dtype.kind == "i":
+            return codes, cells.tolist()
         numbers: dict[Label, int] = {}
         merged = [
             -1 if text.strip() in MISSING else numbers.setdefault(as_label(text), len(numbers))
-            for text in map(str, cells.tolist())
+            for text in map(str, cells)
         ]
         return np.array([*merged, -1], np.int32)[codes], list(numbers)
 
@@ -151,9 +165,13 @@ class Sheet:
         if where.any():
             raise ValueError(f"{self.describe(where, name)} {fault}".strip())
 
+    def _factorized(self, name: str) -> tuple[Int[np.ndarray, " rows"], np.ndarray]:
+        if name not in self._factors:
+            self._factors[name] = _factorize(self._columns[name])
+        return self._factors[name]
+
     def _keep(self, rows: Bool[np.ndarray, " rows"]) -> None:
-        first = int(np.argmax(rows))
-        chosen = slice(first, None) if rows[first:].all() else np.flatnonzero(rows)
+        chosen, self._factors = np.flatnonzero(rows), {}
         self._columns = {name: column.iloc[chosen] for name, column in self._columns.items()}
         self.index = self.index[chosen]
 
@@ -161,5 +179,24 @@ class Sheet:
 def _is_missing(column: pd.Series) -> Bool[np.ndarray, " rows"]:
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
-    codes, cells = pd.factorize(column)
+    codes, cells = _factorize(column)
     return np.array([*(str(cell).strip() in MISSING for cell in cells), True])[codes]
+
+
+def is_none_of(values: np.ndarray, allowed: Sequence[int]) -> Bool[np.ndarray, " rows"]:
+    """For a few values this is several times faster than `np.isin`."""
+    return np.logical_and.reduce([values != value for value in allowed])
+
+
+def _factorize(column: pd.Series) -> tuple[Int[np.ndarray, " rows"], np.ndarray]:
+    """`pd.factorize`, which hashes only the first of each run of equal cells."""
+    if not isinstance(column.dtype, np.dtype | pd.StringDtype) or not len(column):
+        codes, cells = pd.factorize(column)
+        return codes.astype(np.int32), np.asarray(cells, object)
+    values = np.asarray(column.array)
+    if values.dtype.kind == "O":  # Some objects, such as `pd.NA`, cannot be compared.
+        codes, cells = pd.factorize(values)
+        return codes.astype(np.int32), cells
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    codes, cells = pd.factorize(values[starts])
+    return np.repeat(codes.astype(np.int32), np.diff(starts, append=len(values))), cells

@@ -4,17 +4,18 @@ import csv
 import io
 import itertools
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from numpyro_ode.data.sheet import MISSING, REQUIRED, Sheet, canonical, renamed
 
 _SPACES = r"\s+"
 _LAST_HEADER_ROW = 1000
+_LINE_END = re.compile(r"\r\n?")
 _COMMENT = re.compile(r'^[ \t]*"?#(?!N/A).*', re.MULTILINE)
 
 
@@ -39,36 +40,49 @@ def read_sheet(
             f"The file is not {encoding} text (see byte {error.start}). Save it as CSV in UTF-8, "
             "or name its encoding, as in `encoding='cp1252'` or `encoding='utf-16'`."
         ) from None
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
     header = _find_header(text, columns)
     body, comments = text[header.end :], 0
     if "#" in body:
-        body, comments = _COMMENT.subn("", body)
+        body, comments = _COMMENT.subn("", _LINE_END.sub("\n", body))
     decimal = decimal or _find_decimal(body, header)
 
-    # Blank lines in the place of the header keep pandas' line numbers true.
-    data, width = ("\n" * header.row + body).encode(), len(header.names)
-    options: dict[str, Any] = {"sep": header.separator, "header": None, "names": range(width + 1)}
-    options |= {"index_col": False, "skip_blank_lines": False, "skipinitialspace": True}
+    # Lines in the place of the header keep pandas' line numbers true. The last of them sets the
+    # width, with one cell to spare for a trailing separator.
+    width, mark = len(header.names), header.separator.replace(_SPACES, " ")
+    data = ("\n" * (header.row - 1) + mark.join("0" * (width + 1)) + "\n" + body).encode()
+
+    def parse(**options: Any) -> pd.DataFrame:
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                io.BytesIO(data),
+                sep=header.separator,
+                header=None,
+                skiprows=header.row - 1,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                decimal=decimal,
+                na_values=MISSING,
+                keep_default_na=False,
+                **options,
+            )
+        return frame.iloc[1:].set_axis(pd.RangeIndex(header.row + 1, header.row + len(frame)))
+
     try:
-        frame = pd.read_csv(
-            io.BytesIO(data),
-            decimal=decimal,
-            na_values=MISSING,
-            keep_default_na=False,
-            low_memory=False,
-            dtype={renamed(header.names, columns).index("ID"): object},
-            **options,
-        )
+        frame = parse()
     except pd.errors.ParserError as error:
         raise ValueError(f"The rows do not fit the header's {width} columns. {error}") from None
-    frame.index += 1
-    _refuse_width(frame.pop(width).notna().to_numpy(), "more", header)
-    if header.separator == _SPACES and frame[width - 1].iloc[header.row :].isna().any():
+    _refuse_width(frame.pop(width).notna(), "more", header)
+    if header.separator == _SPACES and frame[width - 1].isna().any():
         # Between spaces a blank cell cannot be seen, and it would shift the rest of its row.
-        cells = pd.read_csv(io.BytesIO(data), dtype=str, na_filter=False, **options)
-        _refuse_width(((cells[0] != "") & (cells[width - 1] == "")).to_numpy(), "fewer", header)
+        cells = parse(dtype=object, na_filter=False, usecols=[0, width - 1])
+        _refuse_width((cells[0] != "") & (cells[width - 1] == ""), "fewer", header)
+    # pandas types each stretch of a long file by itself. IDs such as 1.1 and 1.10 differ as text.
+    texts = [i for i, dtype in enumerate(frame.dtypes) if pd.api.types.is_object_dtype(dtype)]
+    ids = frame[at := renamed(header.names, columns).index("ID")]
+    if ids.dtype.kind == "f" and ((ids % 1 > 0) | (ids.abs() > 1e15)).any():
+        texts.append(at)
+    if texts:
+        frame[sorted(texts)] = parse(dtype=object, usecols=texts)
     sheet = Sheet(frame.set_axis(header.names, axis=1), columns, decimal)
     sheet.comments += comments
     return sheet
@@ -77,9 +91,9 @@ def read_sheet(
 def _find_header(text: str, columns: Mapping[str, str]) -> Header:
     """The first row that names the required columns. A comment counts if no other row does."""
     commented = None
-    lines = itertools.islice(re.finditer(r".*\n?", text), _LAST_HEADER_ROW)
+    lines = itertools.islice(re.finditer(r"[^\r\n]*(\r\n?|\n|$)", text), _LAST_HEADER_ROW)
     for row, match in enumerate(lines, 1):
-        line = match[0].rstrip("\n").removeprefix("\ufeff")[:100_000]
+        line = match[0].rstrip("\r\n").removeprefix("\ufeff")[:100_000]
         for separator in (",", ";", "\t", "|", _SPACES):
             names = _split(line, separator)
             if set(REQUIRED) <= set(renamed(names, columns)):
@@ -123,8 +137,8 @@ def _find_decimal(body: str, header: Header) -> str:
         or not (cell := find(thousands % r"\."))
     ):
         return "."
-    row = header.row + 1 + body.count("\n", 0, cell.start())
-    line = body[body.rfind("\n", 0, cell.start()) + 1 : cell.start()]
+    *above, line = _LINE_END.sub("\n", body[: cell.start()]).split("\n")
+    row = header.row + 1 + len(above)
     column = header.names[min(len(_split(line + "0", header.separator)), len(header.names)) - 1]
     raise ValueError(
         f"In row {row}, column {canonical(column)}, {cell[0]} may have a decimal mark or a "
@@ -132,10 +146,10 @@ def _find_decimal(body: str, header: Header) -> str:
     )
 
 
-def _refuse_width(rows: np.ndarray, than: str, header: Header) -> None:
+def _refuse_width(rows: pd.Series, than: str, header: Header) -> None:
     if rows.any():
         raise ValueError(
-            f"In row {np.argmax(rows) + 1} there are {than} cells than the {len(header.names)} "
+            f"In row {rows.idxmax()} there are {than} cells than the {len(header.names)} "
             f"columns that row {header.row} names. Write `.` for a missing value, and quote any "
             "cell that holds the separator."
         )

@@ -108,8 +108,10 @@ class Matcher:
 
 def _places(old: Any, new: Any) -> np.ndarray:
     """Labels are compared as text, since one ID with a letter makes text of all the others."""
-    index = pd.Index(np.asarray(old).astype(str))
-    if np.array_equal(index, labels := np.asarray(new).astype(str)):
+    index, labels = (pd.Index(np.asarray(each).astype(str)) for each in (old, new))
+    # A file of numeric IDs loses their leading zeros.
+    index, labels = (each.str.replace(r"^0+(?=\d+$)", "", regex=True) for each in (index, labels))
+    if np.array_equal(index, labels):
         return np.arange(len(index))
     if not index.is_unique:
         raise ValueError(f"The result has the label {index[index.duplicated()][0]!r} twice.")

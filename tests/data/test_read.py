@@ -37,6 +37,15 @@ def test_subjects_are_numbered_as_they_appear_and_start_at_their_first_row():
     assert_allclose(drug(events), [50 * np.exp(-0.1), 100 * np.exp(-1)], rtol=1e-5)
 
 
+def test_a_start_of_zero_overrides_the_first_row_if_it_is_written():
+    def growth(**start):
+        return npo.ode.solve(
+            lambda t, y, _: y, 1.0, read("ID,TIME/1,2"), method="tsit5", **start
+        ).ys
+
+    assert_allclose([growth()[0], growth(t0=0.0)[0]], [1, np.exp(2)], rtol=1e-5)
+
+
 def test_time_starts_again_after_a_reset_and_ties_survive_it():
     events = read(
         "ID,TIME,AMT,EVID,ADDL,II/1,0,100,1,9,12/1,24.37,0,0,0,0/1,1,50,4,1,12/1,13,0,0,0,0/"
@@ -121,7 +130,7 @@ def test_every_row_is_accounted_for():
     ("text", "message"),
     [
         ("ID,TIME/1,0/.,1", "row 3, column ID, a missing value"),
-        ("ID,TIME/7,0/007,1", "row 3, column ID, '007' may or may not be subject 7"),
+        ("ID,TIME/7,0/007,1/x,0", "row 3, column ID, '007' may or may not be subject 7"),
         ("ID,TIME/1,0/1,.", "row 3, column TIME, a missing value"),
         ("ID,TIME/1,08:30", "row 2, column TIME, '08:30' is not a number.*elapsed"),
         ("ID,TIME/1,inf", "row 2, column TIME, inf is not a number"),

@@ -77,7 +77,14 @@ def test_options_settle_what_a_file_leaves_open(read):
         read("ID,TIME\nRené,0\n", "cp1252")
 
 
+def test_a_long_file_is_read_alike_from_end_to_end(read):
+    events = read("ID;TIME;DV;MDV\n" + "007;0;1,5;FALSE\n" * 300_000 + "x;0;lost;TRUE\n")
+    assert events.ids == ("007", "x")
+    assert_array_equal(events.dv, np.full(300_000, 1.5))
+
+
 def test_text_stays_text(read):
     events = read("ID,TIME,OTHER\n007,0,None\n1.10,0,None\n1.1,0,x\n1E5,0,x\n")
     assert events.ids == ("007", "1.10", "1.1", "1E5")
+    assert read("ID,TIME\n007,0\n7,0\n").ids == (7,)
     assert_array_equal(events.covariate("other"), np.array(["None", "None", "x", "x"]))
