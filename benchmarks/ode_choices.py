@@ -1,6 +1,6 @@
 """What the automatic choices of gradient and of method cost, and the adjoint's memory.
 
-    uv run benchmarks/ode_choices.py
+uv run benchmarks/ode_choices.py
 """
 
 import functools
@@ -48,14 +48,24 @@ def gradient_table(cases):
             jax_time(functools.partial(problem.ours, sensitivity=mode), problem.theta)
             for mode in (*MODES, "auto")
         ]
-        rows.append([problem.theta.size, problem.name, *map(seconds, times), f"{times[-1] / min(times[:-1]):.2f}"])
+        rows.append(
+            [
+                problem.theta.size,
+                problem.name,
+                *map(seconds, times),
+                f"{times[-1] / min(times[:-1]):.2f}",
+            ]
+        )
     harness.print_table(["Parameters", "System", *MODES, "auto", "auto / best"], rows)
 
 
 def method_table():
     rows = []
     for problem in (problems.lynx_hare(), problems.population(12), ring(50)):
-        auto, plain = (jax_time(functools.partial(problem.ours, method=m), problem.theta) for m in ("auto", "tsit5"))
+        auto, plain = (
+            jax_time(functools.partial(problem.ours, method=m), problem.theta)
+            for m in ("auto", "tsit5")
+        )
         rows.append([problem.name, seconds(auto), seconds(plain), f"{auto / plain:.2f}"])
     harness.print_table(["Problem", "auto", "tsit5", "Ratio"], rows)
 
@@ -63,7 +73,9 @@ def method_table():
 def memory_table():
     problem, rows = ring(200), []
     for steps in (10**4, 10**5, 10**6):
-        loss = functools.partial(problem.ours, method="tsit5", sensitivity="adjoint", max_steps=steps)
+        loss = functools.partial(
+            problem.ours, method="tsit5", sensitivity="adjoint", max_steps=steps
+        )
         program = jax.jit(jax.grad(loss)).lower(problem.theta).compile()
         rows.append([f"{steps:,}", f"{program.memory_analysis().temp_size_in_bytes / 1e6:.1f} MB"])
     harness.print_table(["`max_steps`", "Adjoint's memory, 200 states"], rows)
@@ -72,6 +84,8 @@ def memory_table():
 if __name__ == "__main__":
     harness.print_machine("diffrax")
     rings = [ring(count) for count in (2, 8, 16, 32, 200)]
-    gradient_table([*rings, ring(32, rows=300), *map(epidemic, (8, 32, 200)), problems.diffusion(30)])
+    gradient_table(
+        [*rings, ring(32, rows=300), *map(epidemic, (8, 32, 200)), problems.diffusion(30)]
+    )
     method_table()
     memory_table()

@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import xla_metadata_call
 from jaxtyping import Array, ArrayLike, Bool, Int
+
+# Up to this many entries of a state, no operation on it gains from a second core.
+_ONE_CORE = 4096
 
 
 def take(array: ArrayLike, index: ArrayLike) -> Array:
@@ -76,16 +78,11 @@ def count_leading(
     )
 
 
-def one_at_a_time(fn: Any) -> Any:
-    """On a CPU, make `vmap` a loop: in lockstep, every solve would pay for the slowest."""
-    return sequential_vmap(fn) if jax.default_backend() == "cpu" else fn
-
-
-def as_one_kernel(fn: Any) -> Any:
+def as_one_kernel(fn: Any, state: Array) -> Any:
     """Ask XLA to compile `fn` for a CPU as one kernel, as it would by itself for a smaller loop.
 
     This is a hint: XLA runs `fn` in the ordinary way if it calls a library.
     """
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or state.size > _ONE_CORE:
         return fn
     return xla_metadata_call(fn, xla_cpu_small_call="true", inlineable="false")

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from numpyro_ode.ode.arrays import lead
 from numpyro_ode.ode.control import Tolerance
-from numpyro_ode.ode.multilinear import BACKWARD_COST, Form, Operands
+from numpyro_ode.ode.multilinear import Form, Operands, backward_cost
 from numpyro_ode.ode.problem import Outcome, Problem, integrate
 from numpyro_ode.ode.rows import Rows
 from numpyro_ode.ode.system import Params
@@ -52,7 +52,7 @@ def _solve_rows_jvp(problem: Problem, primals: Any, tangents: Any) -> tuple[Outc
 def _goes_forward(problem: Problem, params: Params, rows: Rows, active: tuple[int, ...]) -> bool:
     if problem.sensitivity != "auto":
         return problem.sensitivity == "forward"
-    return problem.columns(params, active) <= BACKWARD_COST
+    return problem.columns(params, active) <= backward_cost(problem, rows)
 
 
 def _forward(

@@ -22,14 +22,24 @@ from jaxtyping import Array
 
 from numpyro_ode.ode.arrays import lead
 from numpyro_ode.ode.control import Tolerance
+from numpyro_ode.ode.methods.explicit import Explicit
 from numpyro_ode.ode.problem import Problem, integrate
 from numpyro_ode.ode.reverse import pull_back
 from numpyro_ode.ode.rows import Rows
 from numpyro_ode.ode.system import Params, substitute
 from numpyro_ode.status import Status
 
-# What a backward pass, and a solve in one direction, cost in columns of the sensitivity equations.
-BACKWARD_COST, DIRECTED_COST = 20, 3
+# What a solve in one direction costs, in columns of the sensitivity equations.
+_DIRECTED_COST = 3
+
+
+def backward_cost(problem: Problem, rows: Rows) -> float:
+    """What an adjoint costs in columns, as measured.
+
+    It starts afresh at each row, and in a stiff system must then follow a fast transient.
+    """
+    restart = 0.25 if isinstance(problem.method.solver, Explicit) else 4
+    return 24 + restart * len(rows.times) / len(rows.status)
 
 
 class Operands(NamedTuple):
@@ -176,7 +186,7 @@ def _columns_pay(form: Form, operands: Operands, batch: int) -> bool:
     """Whether one solve with every column is cheaper than `batch` evaluations, as in a Jacobian."""
     slots = [*map(tuple, operands.directions), *([form.target] if form.target else [])]
     columns = math.prod(1 + form.problem.columns(operands.params, slot) for slot in slots)
-    each = DIRECTED_COST if form.target is None else BACKWARD_COST
+    each = _DIRECTED_COST if form.target is None else backward_cost(form.problem, operands.rows)
     return columns <= batch * each * 2 ** (len(slots) - 1)
 
 

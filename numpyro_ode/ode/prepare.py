@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from numpyro_ode.ode import inputs
+from numpyro_ode.ode import inputs, subjects
 from numpyro_ode.ode.control import Tolerance
 from numpyro_ode.ode.derivative import SENSITIVITIES
 from numpyro_ode.ode.dosing.doses import Design, Doses
@@ -119,8 +119,16 @@ def prepare(
     params[EDGES] = params[EVENTS] = np.zeros((count or 1, 0) if flags[EDGES] else 0, np.int32)
 
     max_steps = choose_max_steps(max_steps, tolerance, events, len(ts) // (count or 1))
-    problem = Problem(system, tuple(flags), chosen, sensitivity, max_steps)
+    problem = Problem(system, tuple(flags), chosen, sensitivity, max_steps, _most_rows(subject))
     return Prepared(problem, signature, count, tuple(params), ts, subject, tolerance)
+
+
+def _most_rows(subject: Any) -> int:
+    if not subjects.in_lockstep():
+        return 0
+    return (
+        len(subject) if inputs.is_traced(subject) else int(np.bincount(subject, minlength=1).max())
+    )
 
 
 def _trace_system(rhs: Callable, rhs_jacobian: Jacobians, signature: Signature) -> System:

@@ -1,4 +1,4 @@
-"""A whole solve over plain arrays: subjects one after another, writing into one array of rows."""
+"""A whole solve over plain arrays: each subject by itself, into one array of rows."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.ode.arrays import lead, one_at_a_time, put, take
+from numpyro_ode.ode import subjects
+from numpyro_ode.ode.arrays import lead, put, take
 from numpyro_ode.ode.control import Tolerance, keep_sign
 from numpyro_ode.ode.methods import Method
 from numpyro_ode.ode.rows import Rows
@@ -18,6 +19,9 @@ from numpyro_ode.ode.system import EDGES, T0, Params, System, first_segment
 from numpyro_ode.ode.tangent import Differentiable, Direction, Tangent
 from numpyro_ode.ode.taylor import Taylor
 from numpyro_ode.status import Status
+
+
+_MOST_PADDING = 16
 
 
 class Stats(NamedTuple):
@@ -45,6 +49,11 @@ class Problem:
     method: Method
     sensitivity: str
     max_steps: int
+    most_rows: int  # Of one subject. Only solves in lockstep need it, and otherwise it is zero.
+
+    def is_batched(self, rows: int, count: int) -> bool:
+        """Whether `count` subjects run side by side, each with room for the most rows."""
+        return count > 1 and 0 < count * self.most_rows <= _MOST_PADDING * max(rows, 10_000)
 
     def select(self, params: Params, subject: Array | int) -> Params:
         """One subject's inputs."""
@@ -107,9 +116,10 @@ class Problem:
 
 @dataclass(frozen=True)
 class _RowWriter(Recorder):
-    """The record is the next row to write, and the array of all rows."""
+    """The record is the next row to write, and the array of the rows from `offset` on."""
 
     rows: Rows
+    offset: Array | int
     stop: Array
     tolerance: Tolerance
 
@@ -124,7 +134,7 @@ class _RowWriter(Recorder):
         def write(record: tuple[Array, Array]) -> tuple[Array, Array]:
             row, ys = record
             y = keep_sign(step.evaluate(take(times, row)), step.start.gauge, self.tolerance)
-            return row + 1, put(ys, row, y)
+            return row + 1, put(ys, row - self.offset, y)
 
         return lax.while_loop(due, write, record)
 
@@ -132,19 +142,39 @@ class _RowWriter(Recorder):
 @partial(jax.jit, static_argnums=0)
 def integrate(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Outcome:
     """Solve for every row. This is never differentiated: see `derivative`."""
-    return one_at_a_time(partial(_integrate, problem))(params, rows, tolerance)
+    return subjects.one_at_a_time(partial(_integrate, problem))(params, rows, tolerance)
 
 
 def _integrate(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Outcome:
-    def solve_subject(ys: Array, subject: Array) -> tuple[Array, tuple[Array, Stats]]:
+    solve = partial(_solve_subjects, problem)
+    ys, (status, stats) = subjects.share_out(solve, (params, rows, tolerance), len(rows.status))
+    failed = (status != Status.OK)[rows.subject]
+    return Outcome(jnp.where(lead(failed, ys.ndim), 1, ys), status, stats)
+
+
+def _solve_subjects(
+    problem: Problem, inputs: tuple[Params, Rows, Tolerance], numbers: Int[Array, " share"]
+) -> tuple[Array, tuple[Array, Stats]]:
+    """All the rows, zero but for those of the consecutive subjects `numbers`; and their outcomes."""
+    params, rows, tolerance = inputs
+    state = problem.state_type(params)
+
+    def solve(
+        ys: Array, subject: Array, offset: Array | int = 0
+    ) -> tuple[Array, tuple[Array, Stats]]:
         integrator, cursor, goal = problem.begin(params, rows, tolerance, subject)
-        writer = _RowWriter(rows, take(rows.starts, subject + 1), tolerance)
+        writer = _RowWriter(rows, offset, take(rows.starts, subject + 1), tolerance)
         end, (_, ys) = integrator.run(cursor, goal, writer, (take(rows.starts, subject), ys))
         return ys, (end.status, Stats(end.steps, end.rejected, end.stiff_steps))
 
-    state = problem.state_type(params)
-    ys = jnp.ones((len(rows.times), *state.shape), state.dtype)
-    subjects = jnp.arange(len(rows.status), dtype=jnp.int32)
-    ys, (status, stats) = lax.scan(solve_subject, ys, subjects)
-    failed = (status != Status.OK)[rows.subject]
-    return Outcome(jnp.where(lead(failed, ys.ndim), 1, ys), status, stats)
+    def blank(length: int) -> Array:
+        return jnp.zeros((length, *state.shape), state.dtype)
+
+    if not problem.is_batched(len(rows.times), len(numbers)):
+        return lax.scan(solve, blank(len(rows.times)), numbers)
+    ys, outcomes = jax.vmap(lambda i: solve(blank(problem.most_rows), i, take(rows.starts, i)))(
+        numbers
+    )
+    place = rows.subject - numbers[0]
+    ys = ys[place, jnp.arange(len(place)) - rows.starts[rows.subject]]
+    return jnp.where(lead((place >= 0) & (place < len(numbers)), ys.ndim), ys, 0), outcomes

@@ -23,8 +23,6 @@ from numpyro_ode.status import Status
 _STIFF = 3
 # Going on explicitly for this many steps costs about as much as changing method.
 _WORTH_CHANGING = 100
-# Up to this many entries, no operation of a step gains from a second core.
-_ONE_CORE = 4096
 
 
 class Cursor(NamedTuple):
@@ -253,7 +251,7 @@ class Integrator:
         )
         loop = _Loop(cursor, record, state, jnp.int32(0))
         run = partial(lax.while_loop, going, try_step)
-        loop = (as_one_kernel(run) if cursor.y.size <= _ONE_CORE else run)(loop)
+        loop = as_one_kernel(run, cursor.y)(loop)
         return loop.cursor, loop.record
 
     def _weigh_stiffness(

@@ -43,7 +43,9 @@ class Traced:
 
 def trace(fn: Callable[..., Any], inputs: Sequence[Any], closed: list[Any]) -> Traced:
     """Trace `fn(*inputs)`, and append to `closed` the values it closes over that are not there."""
-    program = jax.make_jaxpr(fn)(*inputs)
+    # The program runs both inside and outside `shard_map`, and so must belong to no mesh.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        program = jax.make_jaxpr(fn)(*inputs)
     slot = {id(value): index for index, value in enumerate(closed)}
     for value in program.consts:
         if slot.setdefault(id(value), len(closed)) == len(closed):

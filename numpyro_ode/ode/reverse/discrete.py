@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.ode.arrays import outer, take
+from numpyro_ode.ode.arrays import as_one_kernel, outer, take
 from numpyro_ode.ode.control import Gauge
 from numpyro_ode.ode.methods.stepper import Memory, Stepper
 from numpyro_ode.ode.reverse.pullback import Pullback
@@ -81,7 +81,8 @@ class Discrete:
             undo_event = partial(self._undo_event, previous)
             return lax.cond(previous.segment < entry.segment, undo_event, lambda same: same, state)
 
-        return lax.fori_loop(jnp.int32(0), tape.count, undo, state)
+        loop = partial(lax.fori_loop, jnp.int32(0), tape.count, undo)
+        return as_one_kernel(loop, checkpoint.y)(state)
 
     def finish(self, state: _State) -> Array:
         return state.gradient + self.pullback.through_start(state.history[0])

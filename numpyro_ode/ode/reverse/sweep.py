@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from numpyro_ode.ode.arrays import one_at_a_time, only_if, put, take, where_tree
+from numpyro_ode.ode import subjects
+from numpyro_ode.ode.arrays import only_if, put, take, where_tree
 from numpyro_ode.ode.control import Gauge, Tolerance
 from numpyro_ode.ode.problem import Problem
 from numpyro_ode.ode.reverse.adjoint import Adjoint
@@ -56,7 +57,9 @@ def pull_back(
     cotangent: Float[Array, "rows n ..."],
 ) -> Direction:
     """The gradient of sum(cotangent * ys) in the `active` inputs. It is NaN if a pass fails."""
-    return one_at_a_time(partial(_pull_back, problem, active))(params, rows, tolerance, cotangent)
+    return subjects.one_at_a_time(partial(_pull_back, problem, active))(
+        params, rows, tolerance, cotangent
+    )
 
 
 def _pull_back(
@@ -67,24 +70,10 @@ def _pull_back(
     tolerance: Tolerance,
     cotangent: Array,
 ) -> Direction:
-    # Each stretch restarts its solver, so that a solve which only just succeeded needs more room.
-    forward, inputs = replace(problem, max_steps=min(2 * problem.max_steps, 2**30)), params
-    discrete = problem.sensitivity == "discrete"
-    if discrete:
-        forward, inputs = forward.along(params, active, probe(params, active))
-    wanted = rows.count_by_subject(jnp.any(cotangent.reshape(len(cotangent), -1) != 0, axis=1)) > 0
-
-    def begin(subject: Array) -> tuple[BackwardPass, Integrator, Cursor, Goal]:
-        integrator, cursor, goal = forward.begin(inputs, rows, tolerance, subject)
-        first, stop = take(rows.starts, subject), take(rows.starts, subject + 1)
-        pullback = Pullback(problem.system, active, integrator, rows, first, stop, cotangent)
-        return Discrete(pullback) if discrete else Adjoint(pullback), integrator, cursor, goal
-
-    def differentiate(storage: _Storage, subject: Array) -> tuple[_Storage, Array]:
-        return _sweep(*begin(subject), take(wanted, subject), storage)
-
-    subjects = jnp.arange(len(rows.status), dtype=jnp.int32)
-    _, gradients = lax.scan(differentiate, _allocate(*begin(subjects[0])[:3]), subjects)
+    differentiate = partial(_differentiate_subjects, problem, active)
+    _, gradients = subjects.share_out(
+        differentiate, (params, rows, tolerance, cotangent), len(rows.status)
+    )
     sizes = [problem.columns(params, (i,)) for i in active]
     blocks = jnp.split(gradients, np.cumsum(sizes)[:-1], axis=1)
     return tuple(
@@ -93,6 +82,32 @@ def _pull_back(
         .astype(params[i].dtype)
         for i, block in zip(active, blocks, strict=True)
     )
+
+
+def _differentiate_subjects(
+    problem: Problem, active: tuple[int, ...], given: tuple, numbers: Array
+) -> tuple[None, Float[Array, "share columns"]]:
+    params, rows, tolerance, cotangent = given
+    # Each stretch restarts its solver, so that a solve which only just succeeded needs more room.
+    forward = replace(problem, max_steps=min(2 * problem.max_steps, 2**30))
+    discrete = problem.sensitivity == "discrete"
+    if discrete:
+        forward, params = forward.along(params, active, probe(params, active))
+    wanted = rows.count_by_subject(jnp.any(cotangent.reshape(len(cotangent), -1) != 0, axis=1)) > 0
+
+    def begin(subject: Array) -> tuple[BackwardPass, Integrator, Cursor, Goal]:
+        integrator, cursor, goal = forward.begin(params, rows, tolerance, subject)
+        first, stop = take(rows.starts, subject), take(rows.starts, subject + 1)
+        pullback = Pullback(problem.system, active, integrator, rows, first, stop, cotangent)
+        return Discrete(pullback) if discrete else Adjoint(pullback), integrator, cursor, goal
+
+    def differentiate(storage: _Storage, subject: Array) -> tuple[_Storage, Array]:
+        return _sweep(*begin(subject), take(wanted, subject), storage)
+
+    storage = _allocate(*begin(numbers[0])[:3])
+    if problem.is_batched(len(rows.times), len(numbers)):
+        return None, jax.vmap(lambda subject: differentiate(storage, subject)[1])(numbers)
+    return None, lax.scan(differentiate, storage, numbers)[1]
 
 
 def _allocate(backward: BackwardPass, integrator: Integrator, cursor: Cursor) -> _Storage:
