@@ -39,7 +39,7 @@ def objective(
         raise ValueError(
             "An objective is of one solve, up to one time `t1`. Use `jax.vmap` for more."
         )
-    ts = inputs.as_array(t1)[None] if eqx.is_array(t1) else [t1]
+    ts: Any = inputs.as_array(t1)[None] if eqx.is_array(t1) else [t1]
     if running is None:
         end, total = jax.tree.map(lambda y: y[0], solve(rhs, y0, ts, args, **options).ys), 0.0
     else:
@@ -79,7 +79,8 @@ def _extend(
     """The user's Jacobians, with a row for the integral, on which nothing depends."""
 
     def state(t: Array, state: tuple, args: PyTree) -> tuple:
-        y, tree = state[0], jax.tree.structure(state[0])
+        y = state[0]
+        tree: Any = jax.tree.structure(y)
         assert of_state is not None
         rows = zip(tree.flatten_up_to(of_state(t, y, args)), jax.tree.leaves(y), strict=True)
         upper = jax.tree.unflatten(tree, [(row, jnp.zeros_like(leaf)) for row, leaf in rows])
@@ -145,13 +146,15 @@ def sensitivities(
     shapes = [leaf.shape[population:] for leaf in leaves]
     ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
 
+    options.setdefault("sensitivity", "forward")
+
     def states(change: Array) -> tuple[Array, Any]:
         parts = zip(leaves, jnp.split(change, ends[:-1]), shapes, strict=True)
         moved = jax.tree.unflatten(
             tree, [leaf + part.reshape(shape) for leaf, part, shape in parts]
         )
         args, y0 = eqx.combine(moved, fixed)
-        solution = solve(rhs, y0, ts, args, **{"sensitivity": "forward"} | options)
+        solution = solve(rhs, y0, ts, args, **options)
         rows = [
             y.reshape(len(y), np.prod(y.shape[1:], dtype=int)) for y in jax.tree.leaves(solution.ys)
         ]

@@ -16,10 +16,10 @@ _PATIENCE = 3
 
 
 class Tolerance(NamedTuple):
-    """`atol` is None for the default, and otherwise has an entry for each state."""
+    """`rtol` is a scalar array. `atol` is None for the default, and otherwise has an entry for each state."""
 
-    rtol: Float[Array, ""]
-    atol: Float[Array, " n"] | None = None
+    rtol: Any
+    atol: Any = None
     depth: Float[Array, ""] | float = DEPTH
 
     def padded(self, extra: int) -> "Tolerance":

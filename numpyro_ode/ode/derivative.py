@@ -41,7 +41,7 @@ def _solve_rows_jvp(problem: Problem, primals: Any, tangents: Any) -> tuple[Outc
         outcome = solve_rows(problem, *primals)
         if active:
             slot = dict(zip(active, direction, strict=True))
-            changes += Form(problem, _states, _slopes)(Operands(*primals, (slot,)))
+            changes += Form(problem, _states, _slopes)(Operands(params, rows, tolerance, (slot,)))
     if not isinstance(delay := tangents[1].times, SymbolicZero):
         rates = _rates(problem, params, rows, outcome)
         changes.append(rates * lead(delay, rates.ndim))

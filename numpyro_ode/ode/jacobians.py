@@ -132,7 +132,7 @@ def compare(problem: Problem, params: Params, rows: Rows, ys: Array) -> Comparis
     excess = jnp.where(jnp.isfinite(expected), excess, 0)
     worst = jnp.unravel_index(jnp.argmax(excess), excess.shape)
     return Comparison(
-        excess[worst] > 1, points[1][worst[0]], *worst[1:], given[worst], expected[worst]
+        excess[worst] > 1, points[1][worst[0]], worst[1], worst[2], given[worst], expected[worst]
     )
 
 

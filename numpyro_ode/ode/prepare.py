@@ -103,7 +103,7 @@ def prepare(
     signature = Signature.of(layout, arguments, dtype, population)
     system = _trace_system(rhs, rhs_jacobian, signature)
     own_leaves = [*states, *jax.tree.leaves(arguments.arrays)]
-    params = [t0, None, None, breaks, *own_leaves, *signature.closed]
+    params: list[Any] = [t0, None, None, breaks, *own_leaves, *signature.closed]
     flags = [t0.ndim > 0, False, False, breaks.ndim > 1]
     flags += [population and leaf.ndim > 0 for leaf in own_leaves] + [False] * len(signature.closed)
 

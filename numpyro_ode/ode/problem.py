@@ -20,7 +20,6 @@ from numpyro_ode.ode.tangent import Differentiable, Direction, Tangent
 from numpyro_ode.ode.taylor import Taylor
 from numpyro_ode.status import Status
 
-
 _MOST_PADDING = 16
 
 
@@ -155,7 +154,7 @@ def _integrate(problem: Problem, params: Params, rows: Rows, tolerance: Toleranc
 def _solve_subjects(
     problem: Problem, inputs: tuple[Params, Rows, Tolerance], numbers: Int[Array, " share"]
 ) -> tuple[Array, tuple[Array, Stats]]:
-    """All the rows, zero but for those of the consecutive subjects `numbers`; and their outcomes."""
+    """All the rows, zero but for those of the consecutive subjects `numbers`; and their ends."""
     params, rows, tolerance = inputs
     state = problem.state_type(params)
 

@@ -72,7 +72,9 @@ class Layout:
         leaves, tree = jax.tree.flatten(rates)
         shapes = tuple(map(jnp.shape, leaves))
         if (tree, shapes) != (self.tree, self.shapes):
-            is_sequence = isinstance(self.template, list | tuple) and tree.num_nodes == 1
+            is_sequence = isinstance(self.template, list | tuple) and jax.tree_util.treedef_is_leaf(
+                tree
+            )
             raise ValueError(
                 "`rhs` must return the same structure and shape as the state, "
                 f"{jax.tree.unflatten(self.tree, self.shapes)}, but it returned "
@@ -153,7 +155,7 @@ class Signature:
             return [switch_times(rhs.jaxpr, [*closed, *inputs], len(closed))]
 
         switches = trace(times, self._types, self.closed)
-        return switches if switches.jaxpr.outvars[0].aval.size else None
+        return switches if switches.size else None
 
     @property
     def _types(self) -> tuple[jax.ShapeDtypeStruct, ...]:

@@ -107,8 +107,12 @@ def _apply(eqn: JaxprEqn, inputs: list[_Value], found: list[Array]) -> list[_Val
     if name in _CHOOSING and kinds.count(_Kind.LINEAR) == 1:
         # Follow the branch that moves with time. A break too many does no harm.
         moving = arrays[kinds.index(_Kind.LINEAR)]
-        return [_Value(_Kind.LINEAR, jnp.broadcast_to(moving, eqn.outvars[0].aval.shape))]
+        return [_Value(_Kind.LINEAR, jnp.broadcast_to(moving, _output(eqn).shape))]
     return None
+
+
+def _output(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
 
 
 def _stays_linear(eqn: JaxprEqn, kinds: list[_Kind]) -> bool:
@@ -117,4 +121,4 @@ def _stays_linear(eqn: JaxprEqn, kinds: list[_Kind]) -> bool:
         return _Kind.CONSTANT in kinds
     if name == "div":
         return kinds[1] == _Kind.CONSTANT
-    return name in _LINEAR and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+    return name in _LINEAR and jnp.issubdtype(_output(eqn).dtype, jnp.floating)

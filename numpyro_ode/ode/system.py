@@ -77,7 +77,7 @@ class System:
 
     @property
     def switch_count(self) -> int:
-        return self.switches.jaxpr.outvars[0].aval.size if self.switches else 0
+        return self.switches.size if self.switches else 0
 
     @property
     def infused(self) -> tuple[int, ...]:

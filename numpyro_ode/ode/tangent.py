@@ -8,7 +8,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from numpyro_ode.ode.arrays import lead
 from numpyro_ode.ode.control import negligible, states
@@ -161,9 +161,9 @@ class Tangent:
     def push(
         self,
         fn: Callable[..., Array],
-        y: Array | None,
+        y: PyTree[Array],
         params: Params,
-        column: Array | None,
+        column: PyTree[Array],
         direction: Direction,
     ) -> Array:
         """The derivative of `fn(y, params)` along one column and its direction."""

@@ -115,7 +115,7 @@ class Taylor:
         return jnp.concatenate(floors, axis=1)
 
     def _each(self, fn: Callable[..., Array], params: Params, *arrays: Array) -> Array:
-        """`fn(nest, params, *arrays)` for the nest of each column, of which the last entry is kept."""
+        """`fn(nest, params, *arrays)` for each column's nest, keeping its last entry."""
         nest: System | Tangent = self.base
         blocks = [fn(nest, params, *(array[:, 0] for array in arrays))[:, None]]
         for order, tuples in enumerate(self._tuples[1:], 1):

@@ -25,6 +25,12 @@ class Traced:
     def __call__(self, closed: Sequence[Array], *inputs: Array) -> list[Array]:
         return jax.core.eval_jaxpr(self.jaxpr, [], *self.bound(closed), *inputs)
 
+    @property
+    def size(self) -> int:
+        """Of the first output."""
+        output: Any = self.jaxpr.outvars[0].aval
+        return output.size
+
     def bound(self, closed: Sequence[Array]) -> list[Array]:
         """Those of the closed-over values that this function takes."""
         return [closed[i] for i in self._slots]

@@ -76,18 +76,18 @@ class Dosing:
     @property
     def inputs(self) -> frozenset[int]:
         """The places of all that the table of events is made from."""
-        return frozenset(
-            entry[-1] for entry in (*self.places, *self.parameters) if entry[0] != "levels"
-        )
+        return frozenset(place for name, place in self._named if name != "levels")
 
     @property
     def timing(self) -> frozenset[int]:
         names = {"time", "interval", "lag", "duration", "rate"}
         if "rate" in dict(self.places):
             names |= {"amount", "bioavailability"}
-        return frozenset(
-            entry[-1] for entry in (*self.places, *self.parameters) if entry[0] in names
-        )
+        return frozenset(place for name, place in self._named if name in names)
+
+    @property
+    def _named(self) -> list[tuple[str, int]]:
+        return [*self.places, *((name, place) for name, _, place in self.parameters)]
 
     def count(self, params: Params) -> int:
         pulses = params[self.place("pulse_record")].shape[-1]

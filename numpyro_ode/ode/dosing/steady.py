@@ -67,7 +67,7 @@ def steady_levels(
         return outcome.ys[:, : shape[2]], outcome.status
 
     unused = numbers < 0
-    *fixed, guess = lax.stop_gradient((inputs, times, guess))
+    fixed, guess = lax.stop_gradient(((inputs, times), guess))
     found, status = _search(partial(cycle, *fixed), guess, unused, tolerance.rtol)
     failed = status != Status.OK
     levels = lax.custom_root(

@@ -1,7 +1,7 @@
 """From `Doses` to a padded table for each subject, with the repeats written out."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ def tabulate(
     if subject is None:
         leaves = {name: _spread(column, shape, count) for name, column in columns.items()}
         own, counts = len(shape) > 1, {name: np.atleast_2d(n) for name, n in lists.items()}
-        present = None
+        present: Any = None
     else:
         index, present = _group(
             jnp.broadcast_to(subject, shape)
@@ -186,7 +186,7 @@ def _group(subject: Any, count: int) -> tuple[np.ndarray, Any]:
     return index, present
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _expand(counts: np.ndarray) -> tuple[Any, np.ndarray]:
     """Each column's number as often as its count, and which copy each is; padded with -1 and 0."""
     totals, flat = counts.sum(axis=1), counts.ravel().astype(np.int64)
     _check_size(len(counts), totals.max())
@@ -197,7 +197,7 @@ def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return record, repeat
 
 
-def _check_size(subjects: int, longest: int) -> None:
+def _check_size(subjects: int, longest: SupportsInt) -> None:
     if subjects * int(longest) > MOST_DOSES:
         raise ValueError(
             f"The longest schedule has {longest:,} doses, counting repeats, and for {subjects:,} "

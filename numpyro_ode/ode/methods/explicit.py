@@ -1,6 +1,5 @@
 """Explicit Runge-Kutta steps on diffrax's tableaus, for a state that is one array."""
 
-from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -16,10 +15,10 @@ from numpyro_ode.ode.methods.term import Equations
 class Explicit(Stepper):
     """The steps of `base`, a first-same-as-last method, in a form that XLA compiles tightly."""
 
-    base: diffrax.AbstractERK
+    base: diffrax.Tsit5 | diffrax.Dopri5 | diffrax.Dopri8
 
     @property
-    def interpolation_cls(self) -> Callable[..., diffrax.AbstractLocalInterpolation]:
+    def interpolation_cls(self) -> Any:  # type: ignore[override]
         return self.base.interpolation_cls
 
     def order(self, terms: Any) -> int | None:

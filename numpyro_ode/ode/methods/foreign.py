@@ -1,6 +1,5 @@
 """Any diffrax solver, under our step control."""
 
-from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -38,7 +37,7 @@ class Foreign(Stepper):
         self.base = solver
 
     @property
-    def interpolation_cls(self) -> Callable[..., diffrax.AbstractLocalInterpolation]:
+    def interpolation_cls(self) -> Any:  # type: ignore[override]
         return self.base.interpolation_cls
 
     def order(self, terms: Any) -> int | None:

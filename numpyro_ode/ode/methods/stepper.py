@@ -34,8 +34,8 @@ class Memory(NamedTuple):
 class Polynomial(diffrax.AbstractLocalInterpolation):
     """A polynomial in (t - origin) / (t1 - t0)."""
 
-    t0: Array
-    t1: Array
+    t0: Array  # type: ignore[misc]
+    t1: Array  # type: ignore[misc]
     origin: Array
     coefficients: Array
 
@@ -60,6 +60,7 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
     ) -> tuple[Attempt, Array]:
         """Try a step, and estimate its error."""
         y1, error, dense, after, result = self.step(terms, t0, t1, y0, None, state, False)
+        assert error is not None
         error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
         return Attempt(t0, t1, y0, y1, state, after, dense), error
 
@@ -67,7 +68,8 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
         self, terms: Equations, attempt: Attempt, ratio: Array, rejections: Array
     ) -> tuple[Any, Array]:
         """The next state and the factor on the step, when the error was `ratio` times too large."""
-        growth = jnp.clip(0.9 * ratio ** (-1 / self.error_order(terms)), 0.1, 10)
+        order: Any = self.error_order(terms)
+        growth = jnp.clip(0.9 * ratio ** (-1 / order), 0.1, 10)
         state = where_tree(ratio <= 1, attempt.after, attempt.before)
         return state, jnp.where(rejections > 0, jnp.minimum(growth, 1), growth)
 

@@ -36,7 +36,7 @@ def as_equations(
     if isinstance(terms, Equations):
         return terms
 
-    def field(t: Array, y: Array, _: None = None) -> Array:
+    def field(t: Any, y: Array, _: Any = None) -> Array:
         # In reversed time, diffrax puts the sign in the control.
         return terms.vf_prod(t, y, args, terms.contr(jnp.zeros_like(t), jnp.ones_like(t)))
 

@@ -71,7 +71,7 @@ class Discrete:
         gauge = jax.tree.map(lambda leaf: leaf[..., 0], gauge)
 
         def undo(back: Array, state: _State) -> _State:
-            index = tape.count - 1 - back
+            index = tape.used - 1 - back
             entry, previous = tape.read(index), tape.read(jnp.maximum(index - 1, 0))
             first = previous.kept.solver != entry.kept.solver
             branches = [partial(self._undo_step, solver, entry, first, gauge) for solver in solvers]
@@ -81,7 +81,7 @@ class Discrete:
             undo_event = partial(self._undo_event, previous)
             return lax.cond(previous.segment < entry.segment, undo_event, lambda same: same, state)
 
-        loop = partial(lax.fori_loop, jnp.int32(0), tape.count, undo)
+        loop = partial(lax.fori_loop, jnp.int32(0), tape.used, undo)
         return as_one_kernel(loop, checkpoint.y)(state)
 
     def finish(self, state: _State) -> Array:

@@ -139,7 +139,7 @@ def _sweep(
         tape, checkpoints = sweep.storage
         checkpoint = jax.tree.map(lambda all: take(all, sweep.stretch), checkpoints)
         end, tape = integrator.run(
-            checkpoint, goal, TapeWriter(backward.keep), tape._replace(count=jnp.int32(0))
+            checkpoint, goal, TapeWriter(backward.keep), tape._replace(used=jnp.int32(0))
         )
         failed, gauge = end.status != Status.OK, where_tree(sweep.outward, end.gauge, sweep.gauge)
         outward = sweep.outward & ~goal.reached(end)

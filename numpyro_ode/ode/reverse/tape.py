@@ -24,8 +24,8 @@ class Entry(NamedTuple):
 
 
 class Tape(NamedTuple):
-    count: Int[Array, ""]
-    entries: Entry  # With a leading axis, of which the first `count` are in use.
+    used: Int[Array, ""]
+    entries: Entry  # With a leading axis, of which the first `used` count.
 
     @classmethod
     def blank(cls, entry: Entry, length: int) -> "Tape":
@@ -43,7 +43,7 @@ class Tape(NamedTuple):
         def has_begun(i: Array) -> Array:
             own, t0 = take(entries.segment, i), take(entries.t0, i)
             opens = t0 == take(entries.t1, i)
-            return (i < self.count) & ((own < segment) | ((own == segment) & (opens | (t0 <= t))))
+            return (i < self.used) & ((own < segment) | ((own == segment) & (opens | (t0 <= t))))
 
         return jnp.maximum(count_leading(has_begun, len(entries.t0)) - 1, 0)
 
@@ -58,12 +58,12 @@ class TapeWriter(Recorder):
     def add(self, record: Tape, step: Step) -> Tape:
         # A rejected step is written too, and the next one takes its place.
         entries = jax.tree.map(
-            lambda a, x: put(a, record.count, x), record.entries, self.entry(step)
+            lambda a, x: put(a, record.used, x), record.entries, self.entry(step)
         )
-        return Tape(record.count + step.accepted, entries)
+        return Tape(record.used + step.accepted, entries)
 
     def has_room(self, record: Tape) -> Array:
-        return record.count < len(record.entries.t0)
+        return record.used < len(record.entries.t0)
 
 
 def fit(
