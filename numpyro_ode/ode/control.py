@@ -16,7 +16,7 @@ _PATIENCE = 3
 
 
 class Tolerance(NamedTuple):
-    """`rtol` is a scalar array. `atol` is None for the default, and otherwise has an entry for each state."""
+    """`atol` is None for the default, and otherwise an array with an entry for each state."""
 
     rtol: Any
     atol: Any = None
