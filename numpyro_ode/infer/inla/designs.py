@@ -24,6 +24,8 @@ _AGREEMENT = 0.1
 _THINNED_DEGREES = {1: 6, 2: 4, 3: 3}
 _LEAST_WEIGHT = 1e-6
 AMPLE_EFFICIENCY = 0.9
+# A grid with a lower efficiency is made again, unless it has this many nodes already.
+_RESOLVED, _MOST_REFINED = 0.97, 300
 
 
 class Design(NamedTuple):
@@ -40,9 +42,18 @@ class Design(NamedTuple):
 
 def grid(evaluate: Evaluate, peak: Peak, is_costly: bool) -> Design:
     """The trapezoidal rule, which converges exponentially fast."""
-    size = len(peak.factor)
     axes = Axes.measure(evaluate, peak.point, np.linalg.cholesky(peak.factor @ peak.factor.T))
-    lattice = explore(evaluate, axes, range(size), _MESHES[is_costly])
+    mesh = _MESHES[is_costly]
+    design = _grid(evaluate, peak, is_costly, axes, mesh)
+    if efficiency_of(design.log_ratios) < _RESOLVED and len(design.points) < _MOST_REFINED:
+        # The density has a feature between the nodes.
+        return _grid(evaluate, peak, is_costly, axes, Mesh(mesh.step / 3, mesh.depth))
+    return design
+
+
+def _grid(evaluate: Evaluate, peak: Peak, is_costly: bool, axes: Axes, mesh: Mesh) -> Design:
+    size = len(peak.factor)
+    lattice = explore(evaluate, axes, range(size), mesh)
 
     def quantiles(uniforms: Rows) -> tuple[Rows, np.ndarray]:
         u, log_density = lattice.quantiles(uniforms)

@@ -17,7 +17,7 @@ type Index = tuple[int, ...]
 # By the number of axes.
 _MOST_NODES = {1: 400, 2: 6000, 3: 30_000}
 _MOST_CELLS = 500_000
-_CELLS_A_STEP = {1: 32, 2: 10, 3: 6}
+_CELLS_A_STEP = {1: 32, 2: 12, 3: 6}
 _HALVINGS = 2
 _TOLERATED_DEFECT = 0.05
 
@@ -65,7 +65,7 @@ class Lattice:
 
     def quantiles(self, uniforms: Rows) -> tuple[Rows, np.ndarray]:
         """Map the unit cube to the interpolated density, an axis at a time. Gives its log too."""
-        corner, width, masses = self._cells
+        corner, width, masses, log_total = self._cells
         cell, places = np.zeros(len(uniforms), int), []
         for axis, length in enumerate(masses.shape):
             shares = masses.sum(axis=tuple(range(axis + 1, masses.ndim))).reshape(-1, length)
@@ -77,27 +77,38 @@ class Lattice:
             wanted = cell + np.clip(uniforms[:, axis], 1e-9, 1 - 1e-9)
             cell = np.searchsorted(ends, wanted)
             places.append(cell % length + 1 - (ends[cell] - wanted) / shares.ravel()[cell])
-        log_density = np.log(masses.ravel()[cell] / width**masses.ndim)
-        return corner + width * np.transpose(places), log_density
+        u = corner + width * np.transpose(places)
+        return u, self._interpolate(u / self.step) - log_total
 
     @cached_property
-    def _cells(self) -> tuple[np.ndarray, float, np.ndarray]:
-        """The lowest corner, the width and the masses of much smaller cells."""
-        low, spans = self.indices.min(axis=0) - 1, np.ptp(self.indices, axis=0) + 2
-        affordable = int((_MOST_CELLS / np.prod(spans)) ** (1 / len(low)))
-        parts = int(np.clip(affordable, 1, _CELLS_A_STEP[len(low)]))
-        centres = (np.indices(spans * parts).reshape(len(low), -1).T + 0.5) / parts
-        table = np.full(spans + 1, -1)
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest index of a box around the nodes, and the node at each place in it, or -1."""
+        low = self.indices.min(axis=0) - 1
+        table = np.full(self.indices.max(axis=0) + 2 - low, -1)
         table[*(self.indices - low).T] = np.arange(len(self.indices))
-        masses = softmax(self._interpolate(table, low, centres)).reshape(spans * parts)
-        return self.step * low, self.step / parts, masses
+        return low, table
 
-    def _interpolate(self, table: np.ndarray, low: np.ndarray, at: Rows) -> np.ndarray:
+    @cached_property
+    def _cells(self) -> tuple[np.ndarray, float, np.ndarray, float]:
+        """The lowest corner, width and shares of much smaller cells, and their log mass."""
+        low, table = self._table
+        spans = np.array(table.shape) - 1
+        affordable = int((_MOST_CELLS / np.prod(spans)) ** (1 / len(low)))
+        # An even number, so that no cell straddles the edge of a failed node's own square.
+        parts = int(np.clip(affordable // 2 * 2, 2, _CELLS_A_STEP[len(low)]))
+        centres = low + (np.indices(spans * parts).reshape(len(low), -1).T + 0.5) / parts
+        logs, width = self._interpolate(centres), self.step / parts
+        log_total = logsumexp(logs) + len(low) * np.log(width)
+        return self.step * low, width, softmax(logs).reshape(spans * parts), log_total
+
+    def _interpolate(self, steps: Rows) -> np.ndarray:
         """A multilinear blend of f + grad f . offset / 2, which is exact for quadratics.
 
         Here f is the log ratio to a standard normal, so that it can be carried past the last
         nodes. Beside a cliff the blend overshoots, and is held near the best corner's value.
         """
+        low, table = self._table
+        at = np.clip(steps - low, 0, np.array(table.shape) - 1 - 1e-9)
         is_good = np.append(np.isfinite(self.logs), False)
         ratios = np.where(is_good[:-1], self.logs + np.sum(self.nodes**2, axis=1) / 2, 0)
         slopes = self.slopes + self.nodes
@@ -111,7 +122,7 @@ class Lattice:
             best = np.where(is_good[node], np.maximum(best, self.logs[node]), best)
         nearest = table[*np.rint(at).astype(int).T]
         is_known = np.where(nearest < 0, weights > 0, is_good[nearest])
-        logs = total / np.where(is_known, weights, 1) - np.sum((self.step * (at + low)) ** 2, 1) / 2
+        logs = total / np.where(is_known, weights, 1) - np.sum((self.step * steps) ** 2, 1) / 2
         return np.where(is_known, np.minimum(logs, best + len(low) / 2), -np.inf)
 
 

@@ -51,7 +51,7 @@ def judge_design(design: Design, method: str) -> dict[str, float]:
     log_ratios = design.log_ratios
     efficiency = efficiency_of(log_ratios)
     pareto_k = 0.0 if np.ptp(log_ratios) < _LEVEL else smoothed_weights(log_ratios).pareto_k
-    if efficiency < (AMPLE_EFFICIENCY if pareto_k > 0.7 else _LEAST_EFFICIENCY):
+    if efficiency < (AMPLE_EFFICIENCY if pareto_k > 0.7 or method == "grid" else _LEAST_EFFICIENCY):
         remedy = 'Use `design="grid"` or' if method != "grid" and _is_few(design) else "Use"
         warn(
             "The approximation to the hyperparameters' posterior is poor (Pareto k "

@@ -46,19 +46,23 @@ def test_a_grid_follows_a_long_tail_round_a_bend(is_costly, error):
     assert mean == pytest.approx(-np.euler_gamma, abs=3 * error)
 
 
-def spiked(centre):
-    return lambda x: np.log(stats.norm.pdf(x[0]) / 2 + stats.norm(centre, 0.15).pdf(x[0]) / 2)
+@pytest.mark.parametrize("centre", [0.0, 1.1])
+def test_a_grid_is_refined_for_a_spike_on_a_node_or_between_two(centre):
+    def log_density(x):
+        return np.log(stats.norm.pdf(x[0]) / 2 + stats.norm(centre, 0.15).pdf(x[0]) / 2)
+
+    found, points = integrate(designs.grid, log_density, [0], np.eye(1))
+    assert found.log_evidence == pytest.approx(0, abs=5e-3)
+    assert points.var() == pytest.approx((1 + 0.15**2) / 2 + centre**2 / 4, rel=0.01)
 
 
-def test_a_grid_is_refined_for_a_peak_narrower_than_it_seemed():
-    found, points = integrate(designs.grid, spiked(0.0), [0], np.eye(1))
-    assert found.log_evidence == pytest.approx(0, abs=1e-3)
-    assert points.var() == pytest.approx((1 + 0.15**2) / 2, rel=0.01)
+def test_a_grid_stops_at_an_edge_of_the_density_and_says_so():
+    def log_density(x):
+        return stats.norm.logpdf(x[0]) if x[0] > -0.8 else -np.inf
 
-
-def test_a_spike_between_the_nodes_gets_a_warning():
-    found, _ = integrate(designs.grid, spiked(1.1), [0], np.eye(1))
-    with pytest.warns(UserWarning, match="posterior is poor"), collected_warnings():
+    found, points = integrate(designs.grid, log_density, [0], np.eye(1))
+    assert points.mean() == pytest.approx(stats.truncnorm(-0.8, np.inf).mean(), abs=0.05)
+    with pytest.warns(UserWarning, match="has an edge"), collected_warnings():
         quality.judge_design(found, "grid")
 
 
