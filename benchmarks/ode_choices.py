@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import ode_problems as problems
 from harness import seconds
-from ode_gradient import jax_time
+from ode_gradient import jax_timer, print_table
 
 from numpyro_ode import ode
 
@@ -41,33 +41,40 @@ def epidemic(count):
     return problems.Problem("3 states", 0, rhs, y0, ts, theta)
 
 
-def gradient_table(cases):
-    rows = []
-    for problem in cases:
-        times = [
-            jax_time(functools.partial(problem.ours, sensitivity=mode), problem.theta)
-            for mode in (*MODES, "auto")
+def choice_row(problem, option, values):
+    """The times for each value of an option, and that of the last over the best of the others."""
+    timers = [
+        jax_timer(functools.partial(problem.ours, **{option: v}), problem.theta) for v in values
+    ]
+
+    def row():
+        times = [time() for time in timers]
+        return [
+            problem.name,
+            problem.theta.size,
+            *map(seconds, times),
+            f"{times[-1] / min(times[:-1]):.2f}",
         ]
-        rows.append(
-            [
-                problem.theta.size,
-                problem.name,
-                *map(seconds, times),
-                f"{times[-1] / min(times[:-1]):.2f}",
-            ]
-        )
-    harness.print_table(["Parameters", "System", *MODES, "auto", "auto / best"], rows)
+
+    return row
 
 
-def method_table():
-    rows = []
-    for problem in (problems.lynx_hare(), problems.population(12), ring(50)):
-        auto, plain = (
-            jax_time(functools.partial(problem.ours, method=m), problem.theta)
-            for m in ("auto", "tsit5")
-        )
-        rows.append([problem.name, seconds(auto), seconds(plain), f"{auto / plain:.2f}"])
-    harness.print_table(["Problem", "auto", "tsit5", "Ratio"], rows)
+def choice_table(option, values, cases):
+    header = ["System", "Parameters", *values, "auto / best"]
+    return header, [choice_row(problem, option, values) for problem in cases]
+
+
+def prepare_tables():
+    cases = [
+        *map(ring, (2, 24, 32, 200)),
+        ring(32, rows=300),
+        epidemic(200),
+        problems.diffusion(30),
+    ]
+    return [
+        choice_table("sensitivity", (*MODES, "auto"), cases),
+        choice_table("method", ("tsit5", "auto"), [problems.lynx_hare(), problems.population(12)]),
+    ]
 
 
 def memory_table():
@@ -83,9 +90,6 @@ def memory_table():
 
 if __name__ == "__main__":
     harness.print_machine("diffrax")
-    rings = [ring(count) for count in (2, 8, 16, 32, 200)]
-    gradient_table(
-        [*rings, ring(32, rows=300), *map(epidemic, (8, 32, 200)), problems.diffusion(30)]
-    )
-    method_table()
+    for table in prepare_tables():
+        print_table(*table)
     memory_table()

@@ -42,7 +42,7 @@ def loosest(gradient, truth):
     for rtol in LADDER:
         try:
             error = abs(gradient(rtol) - truth).max() / abs(truth).max()
-        except RuntimeError:
+        except RuntimeError:  # A peer's solver gave up.
             error = np.inf
         if error <= ACCURACY and previous:
             return previous
@@ -50,8 +50,8 @@ def loosest(gradient, truth):
     return None
 
 
-def jax_time(loss, theta):
-    """Inside a compiled loop, as under a sampler."""
+def jax_timer(loss, theta):
+    """Compile now, and time later: inside a compiled loop, as under a sampler."""
 
     @jax.jit
     def repeat(theta, count):
@@ -61,8 +61,12 @@ def jax_time(loss, theta):
 
         return jax.lax.fori_loop(0, count, once, theta)
 
-    count = int(np.clip(0.03 / harness.best_time(repeat, theta, 1, repeats=2), 1, 1000))
-    return harness.best_time(repeat, theta, count, repeats=7) / count
+    def time():
+        count = int(np.clip(0.02 / harness.best_time(repeat, theta, 1, repeats=1), 1, 1000))
+        return harness.best_time(repeat, theta, count, repeats=5) / count
+
+    repeat(theta, 1)
+    return time
 
 
 def stan_gradient(model, problem, share, rtol):
@@ -93,53 +97,59 @@ def stan_time(model, problem, share, rtol):
     return min(run(int(np.ceil(0.2 / rough / 2**depth)), depth) for _ in range(2))
 
 
-def fastest(gradient, time, truth):
+def peer_timers(gradient, timer, truth):
     settings = [
         (share, loosest(functools.partial(gradient, share), truth)) for share in ATOL_RATIOS
     ]
-    return min(time(share, rtol) for share, rtol in settings if rtol)
+    return [timer(share, rtol) for share, rtol in settings if rtol]
 
 
-def compare(model, problem, stan_target, solver, diffrax_target):
+def prepare(model, problem, stan_target, solver, diffrax_target):
+    """Find each tool's tolerance, and return the function that times them all."""
     theta, steps = problem.theta, {"max_steps": 100_000}
+    # The truth is ours at a tight tolerance. That Stan's gradient reaches it is the check of it.
     truth = np.asarray(jax.grad(problem.ours)(theta, rtol=1e-11, **steps))
-    # The truth is ours at a tight tolerance, and Stan's ladder reaching it is the check of it.
-    stan = fastest(
+    rtol = loosest(lambda rtol: jax.grad(problem.ours)(theta, rtol=rtol, **steps), truth)
+    matched, default = (
+        jax_timer(functools.partial(problem.ours, rtol=r), theta) for r in (rtol, None)
+    )
+    stan = peer_timers(
         functools.partial(stan_gradient, model, problem),
-        functools.partial(stan_time, model, problem),
+        lambda *setting: functools.partial(stan_time, model, problem, *setting),
         truth,
     )
-    rtol = loosest(lambda rtol: jax.grad(problem.ours)(theta, rtol=rtol, **steps), truth)
-    ours, default = (
-        jax_time(functools.partial(problem.ours, rtol=rtol), theta),
-        jax_time(problem.ours, theta),
-    )
-    row = [
-        problem.name,
-        seconds(ours),
-        f"{rtol:.0e}",
-        seconds(default),
-        seconds(stan),
-        ratio(stan / ours, stan_target),
-    ]
-    if solver is None:
-        return [*row, "", ""]
 
     def loss(share, rtol, theta):
         return problem.diffrax(theta, solver, rtol, share * rtol)
 
     gradient = jax.jit(jax.grad(loss, 2))
-    peer = fastest(
+    diffrax = solver and peer_timers(
         lambda share, rtol: gradient(float(share), rtol, theta),
-        lambda share, rtol: jax_time(functools.partial(loss, share, rtol), theta),
+        lambda *setting: jax_timer(functools.partial(loss, *setting), theta),
         truth,
     )
-    return [*row, seconds(peer), ratio(peer / ours, diffrax_target)]
+
+    def row():
+        ours = matched()
+        cells = [problem.name, seconds(ours), f"{rtol:.0e}", seconds(default())]
+        for timers, target in ((stan, stan_target), (diffrax, diffrax_target)):
+            best = min((time() for time in timers or ()), default=None)
+            cells += [seconds(best), ratio(best / ours, target)] if best else ["", ""]
+        return cells
+
+    return row
+
+
+def prepare_table(names):
+    model = harness.stan_model(Path(__file__).parent / "stan" / "ode_gradient.stan")
+    header = ["Problem", "Ours", "at rtol", "With defaults", "Stan", "Ratio", "diffrax", "Ratio"]
+    return header, [prepare(model, CASES[name][0](), *CASES[name][1:]) for name in names]
+
+
+def print_table(header, rows):
+    harness.print_table(header, [row() for row in rows])
 
 
 if __name__ == "__main__":
     harness.print_machine("diffrax", "cmdstanpy")
-    model = harness.stan_model(Path(__file__).parent / "stan" / "ode_gradient.stan")
-    rows = [compare(model, CASES[name][0](), *CASES[name][1:]) for name in sys.argv[1:] or CASES]
-    header = ["Problem", "Ours", "at rtol", "With defaults", "Stan", "Ratio", "diffrax", "Ratio"]
-    harness.print_table(header, rows)
+    print_table(*prepare_table(sys.argv[1:] or CASES))

@@ -37,6 +37,10 @@ class Problem:
     @functools.cached_property
     def centre(self):
         """The simulated data, from SciPy; all subjects share the first one's curve."""
+        with jax.ensure_compile_time_eval():
+            return self._simulate()
+
+    def _simulate(self):
         y0, p = (np.asarray(x[0]) for x in self.split(self.theta))
         rhs = jax.jit(self.rhs)
         options = {"method": "LSODA", "t_eval": self.ts, "rtol": 1e-6, "atol": 1e-14}

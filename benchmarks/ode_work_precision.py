@@ -32,20 +32,24 @@ def loss(problem, method, theta, rtol):
     return problem.loss(_solve(job.problem, job.signature.layout, None, *arrays)[0].ys)
 
 
-if __name__ == "__main__":
-    figure, panels = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    for panel, (problem, methods) in zip(panels, PANELS, strict=True):
-        truth, _ = None, problem.centre
+def compile_all():
+    gradients = {}
+    for problem, methods in PANELS:
         for method in methods:
-            gradient = jax.jit(jax.grad(functools.partial(loss, problem, method)))
-            truth = gradient(problem.theta, 1e-13) if truth is None else truth
-            tolerances = np.logspace(-3, -10, 8).tolist()
-            errors = [
-                abs(gradient(problem.theta, r) - truth).max() / abs(truth).max() for r in tolerances
-            ]
-            times = [
-                1e3 * harness.best_time(gradient, problem.theta, r, repeats=9) for r in tolerances
-            ]
+            gradients[problem, method] = jax.jit(jax.grad(functools.partial(loss, problem, method)))
+            gradients[problem, method](problem.theta, 1e-3)
+    return gradients
+
+
+def plot(gradients):
+    figure, panels = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+    tolerances = np.logspace(-3, -10, 8).tolist()
+    for panel, (problem, methods) in zip(panels, PANELS, strict=True):
+        truth = gradients[problem, "auto"](problem.theta, 1e-13)
+        for method in methods:
+            gradient = functools.partial(gradients[problem, method], problem.theta)
+            errors = [abs(gradient(rtol) - truth).max() / abs(truth).max() for rtol in tolerances]
+            times = [1e3 * harness.best_time(gradient, rtol, repeats=9) for rtol in tolerances]
             colour = f"C{METHODS.index(method)}"
             panel.loglog(errors, times, "o-", color=colour, markersize=3, label=method)
         panel.set(
@@ -54,3 +58,7 @@ if __name__ == "__main__":
         panel.invert_xaxis()
         panel.legend(frameon=False)
     figure.savefig("work_precision.png", dpi=90)
+
+
+if __name__ == "__main__":
+    plot(compile_all())

@@ -47,7 +47,7 @@ data {
   real atol;
 }
 transformed data {
-  int limit = 1000000;
+  int limit = 100000;
   vector[states] atols = rep_vector(atol, states);
 }
 parameters {
