@@ -1,0 +1,24 @@
+site_name: numpyro_ode
+theme: readthedocs
+strict: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: {show_root_heading: true, show_source: false, heading_level: 3}
+nav:
+  - index.md
+  - Equations: [ode.md, methods.md, doses.md, events.md]
+  - Latent structure: [marginalize.md, fields.md, modes.md]
+  - Fits: [fitting.md, inla.md, results.md, predict-and-check.md, long-runs.md]
+  - Coming from: [from/stan.md, from/tmb.md, from/r-inla.md, from/nonmem.md]
+  - Benchmarks:
+      - benchmarks/index.md
+      - benchmarks/ode.md
+      - benchmarks/fitting.md
+      - benchmarks/modes.md
+      - benchmarks/marginalize.md
+      - benchmarks/inla.md
+      - benchmarks/events.md
+  - api.md
