@@ -1,11 +1,12 @@
-"""Whole fits by `npo.inla`, against the time that sampling takes to an ESS of 400.
+"""Whole fits by `npo.inla`, against what sampling takes to reach an ESS of 400.
 
 python benchmarks/inla.py new-york             # against CmdStan, with and without compilation
 python benchmarks/inla.py epidemic             # against `npo.mcmc`
 python benchmarks/inla.py lattice [SIDE ...]   # growth of time and memory
-python benchmarks/inla.py chain PROGRAM SEED   # one of Stan's chains, which `new-york` then reuses
+python benchmarks/inla.py chain SEED           # one of Stan's chains, which `new-york` then reuses
 
-Stan's chains are timed by their CPU time, one at a time, and kept in the benchmarks' cache.
+Each time is given as CPU time, summed over threads, and as the time on the clock. Stan's chains
+run one at a time and are kept in the benchmarks' cache; its clock time is that of a chain a core.
 """
 
 import json
@@ -21,11 +22,14 @@ from pathlib import Path
 import harness
 import numpy as np
 
-HERE = Path(__file__).resolve().parent
+PROGRAM = Path(__file__).resolve().parent / "stan" / "new_york.stan"
 ESS = 400
-# Each program's seeds. A short warm-up is enough, and favours Stan.
-CHAINS = {"new_york": (1, 2, 3), "new_york_soft": (1,)}
-WARMUP, DRAWS = 300, 1000
+# A short warm-up is enough, and favours Stan.
+SEEDS, WARMUP, DRAWS = (1, 2, 3), 300, 1000
+
+
+def clocks():
+    return np.array([time.process_time(), time.perf_counter()])
 
 
 def child_seconds():
@@ -41,86 +45,83 @@ def cached(name, measure):
     return json.loads(path.read_text())
 
 
-def chain(program, seed):
+def chain(seed):
     def measure():
-        model = harness.stan_model(HERE / "stan" / f"{program}.stan")
+        model = harness.stan_model(PROGRAM)
         data, start = harness.reference("nyc_bym2") / "data.json", child_seconds()
         sizes = {"chains": 1, "iter_warmup": WARMUP, "iter_sampling": DRAWS}
         fit = model.sample(data, seed=int(seed), show_progress=False, **sizes)
-        seconds, text = child_seconds() - start, Path(fit.csv_files[0]).read_text()
+        seconds, text = child_seconds() - start, Path(fit.csv_files[0]).read_text()[-200:]
         part, total = (float(re.search(rf"(\S+) seconds \({x}", text)[1]) for x in ("Samp", "Tot"))
         draws = [fit.stan_variable(name).tolist() for name in ("beta0", "sigma", "rho")]
         return {"seconds": seconds, "sampling": seconds * part / total, "draws": draws}
 
-    return cached(f"{program}-{seed}", measure)
+    return cached(f"new_york-{seed}", measure)
 
 
 def stan_compile():
     with tempfile.TemporaryDirectory() as empty:
         start = child_seconds()
-        harness.stan_model(HERE / "stan" / "new_york.stan", empty)
+        harness.stan_model(PROGRAM, empty)
         return child_seconds() - start
 
 
-def stan_seconds(program):
-    """With a chain on each core, and no time lost between them."""
+def stan_times():
     import arviz as az
 
-    runs = [chain(program, seed) for seed in CHAINS[program]]
+    runs, cores = [chain(seed) for seed in SEEDS], os.cpu_count()
     ess = min(az.ess(draws) for draws in np.swapaxes([run["draws"] for run in runs], 0, 1))
     warmup = np.mean([run["seconds"] - run["sampling"] for run in runs])
-    return warmup + sum(run["sampling"] for run in runs) * ESS / ess / os.cpu_count(), ess
+    seconds = cores * warmup + sum(run["sampling"] for run in runs) * ESS / ess
+    print(f"Stan reached an ESS of {ess:.0f}. Its warm-up takes {warmup:.1f} s a chain.\n")
+    return np.array([seconds, seconds / cores])
 
 
-def our_fits(name, *args, repeats=3):
+def our_fits(name, args=(), counts=(0, ESS, 1000), repeats=3):
     """The first call, imports included; then the best later call, by the number of draws."""
-    start = time.perf_counter()
+    start = clocks()
     import inla_models
 
     import numpyro_ode as npo
 
     marginal, data = getattr(inla_models, name)(*args)
-    fit = npo.inla(marginal, data, draws=ESS, progress=False)
-    assert not fit.attrs["warnings"]
-    times = {"first": time.perf_counter() - start, "memory": harness.peak_memory()}
-    for draws in (0, ESS, 1000)[: 3 if repeats > 1 else 1]:
-        runs = (
-            harness.timed(npo.inla, marginal, data, draws=draws, progress=False)
-            for _ in range(repeats)
-        )
-        fit, times[draws] = min(runs, key=lambda run: run[1])
-        times["setup"] = fit.attrs["setup_seconds"]
-    return times
+
+    def fit(draws):
+        start = clocks()
+        assert not npo.inla(marginal, data, draws=draws, progress=False).attrs["warnings"]
+        return clocks() - start
+
+    fit(ESS)
+    times = {"first": clocks() - start}
+    times |= {draws: np.min([fit(draws) for _ in range(repeats)], axis=0) for draws in counts}
+    return times, harness.peak_memory()
 
 
-def in_fresh_process(function, *args, **kwargs):
+def in_fresh_process(function, *args):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args, kwargs)
+        return pool.apply(function, args)
 
 
-def print_ours(ours):
-    header = ["First call", "No draws", f"{ESS} draws", "1000 draws", "Of which tracing"]
-    harness.print_table(
-        header, [[harness.seconds(ours[k]) for k in ("first", 0, ESS, 1000, "setup")]]
-    )
+def print_times(ours, memory, peers=()):
+    """`peers` holds a label, its times, the key of ours to compare, and the target."""
+    rows = []
+    for key, times in ours.items():
+        label = f"inla, first call, {ESS} draws" if key == "first" else f"inla, {key} draws"
+        rows.append([label, *map(harness.seconds, times), "", ""])
+    for label, times, key, target in peers:
+        leads = (harness.ratio(lead, target) for lead in times / ours[key])
+        rows.append([label, *map(harness.seconds, times), *leads])
+    harness.print_table(["Fit", "CPU", "Clock", "Our lead, CPU", "Our lead, clock"], rows)
+    print(f"inla took at most {memory / 1e9:.2f} GB.\n")
 
 
 def new_york():
-    compiling, peers = cached("compile", stan_compile), {p: stan_seconds(p) for p in CHAINS}
-    print_ours(ours := in_fresh_process(our_fits, "new_york"))
-    rows = [
-        [
-            program,
-            f"{ess:.0f}",
-            harness.seconds(seconds),
-            harness.ratio(seconds / ours[ESS], 100),
-            harness.seconds(seconds + compiling),
-            harness.ratio((seconds + compiling) / ours["first"], 5),
-        ]
-        for program, (seconds, ess) in peers.items()
+    compiling, sampling = cached("compile", stan_compile), stan_times()
+    peers = [
+        ("Stan", sampling, ESS, 100),
+        ("Stan, compiling too", sampling + compiling, "first", 5),
     ]
-    header = ["Stan program", "ESS reached", "To 400", "Our lead", "With compiling", "Our lead"]
-    harness.print_table(header, rows)
+    print_times(*in_fresh_process(our_fits, "new_york"), peers)
 
 
 def sampled_epidemic():
@@ -131,25 +132,23 @@ def sampled_epidemic():
 
     marginal, data = inla_models.epidemic()
     npo.mcmc(marginal.model, data, chains=2, draws=10, warmup=20, progress=False)
-    fit, seconds = harness.timed(npo.mcmc, marginal.model, data, chains=2, progress=False)
+    start = clocks()
+    fit = npo.mcmc(marginal.model, data, chains=2, progress=False)
+    times = clocks() - start
     ess = min(float(values.min()) for values in az.ess(fit, var_names=list(fit.log_prior)).values())
-    return seconds + fit.attrs["sampling_seconds"] * (ESS / ess - 1), ess
+    print(f"mcmc reached an ESS of {ess:.0f}.\n", flush=True)
+    return times * (1 + fit.attrs["sampling_seconds"] / times[1] * (ESS / ess - 1))
 
 
 def epidemic():
-    print_ours(ours := in_fresh_process(our_fits, "epidemic"))
-    seconds, ess = in_fresh_process(sampled_epidemic)
-    row = [f"{ess:.0f}", harness.seconds(seconds), harness.ratio(seconds / ours[ESS], 3)]
-    harness.print_table(["ESS reached by mcmc", "To 400", "Our lead"], [row])
+    peers = [("mcmc", in_fresh_process(sampled_epidemic), ESS, 3)]
+    print_times(*in_fresh_process(our_fits, "epidemic", (), (ESS, 1000), 2), peers)
 
 
 def lattice(*sides):
-    rows = []
     for side in map(int, sides or (30, 100)):
-        ours = in_fresh_process(our_fits, "lattice", side, repeats=1)
-        times = map(harness.seconds, (ours["first"], ours[0]))
-        rows.append([f"{side} x {side}", *times, f"{ours['memory'] / 1e9:.2f} GB"])
-    harness.print_table(["Lattice", f"First call, {ESS} draws", "Again, no draws", "Memory"], rows)
+        print(f"{side} x {side}\n")
+        print_times(*in_fresh_process(our_fits, "lattice", (side,), (0, ESS), 1))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,18 @@ class _Observed(NamedTuple):
     arguments: dict[str, Array]
 
 
+class _Moments(NamedTuple):
+    """Of a predictor, under the latents' covariance S. Each is a sum of one share a probe."""
+
+    variance: Array
+    covariance: Array  # With the site's first predictor.
+    bend: Array  # tr(its Hessian S).
+    # Of the shares of the variance and of the bend.
+    variance_squares: Array
+    bend_squares: Array
+    mixed: Array
+
+
 class _Path(NamedTuple):
     """An argument in unconstrained space, t sds along the line: start + slope (e^(ct) - 1) / c."""
 
@@ -124,11 +136,11 @@ def _read(site: dict[str, Any]) -> tuple[type, _Observed] | None:
     return kind, jax.tree.map(lambda part: jnp.broadcast_to(part, shape), observed)
 
 
-def _moments(predictors: Callable, mode: Vector, inverse: Symmetric) -> dict[str, list[tuple]]:
-    """Each predictor's variance, its covariance with the site's first, and tr(its Hessian S).
+def _moments(predictors: Callable, mode: Vector, inverse: Symmetric) -> dict[str, list[_Moments]]:
+    """The moments are tr(A S), for matrices A that lie on the precision's pattern.
 
-    These are tr(A S) for matrices A that lie on the precision's pattern. Such an A is known from
-    its products with the probes p, so tr(A S) = sum of u^T A p, for vectors u made from S.
+    Such an A is known from its products with the probes p, so tr(A S) is a sum of u^T A p, for
+    vectors u made from S.
     """
     structure = inverse.structure
     probes = structure.probes(mode.dtype)
@@ -136,13 +148,13 @@ def _moments(predictors: Callable, mode: Vector, inverse: Symmetric) -> dict[str
         probes
     )
 
-    def share(pair: tuple[Vector, Vector]) -> dict[str, list[tuple]]:
+    def share(pair: tuple[Vector, Vector]) -> dict[str, list[_Moments]]:
         (_, along), (across, both) = jax.jvp(
             lambda x: jax.jvp(predictors, (x,), pair[:1]), (mode,), pair[1:]
         )
         return {
             name: [
-                (a * b, a * across[name][0], c)
+                _Moments(a * b, a * across[name][0], c, (a * b) ** 2, c**2, a * b * c)
                 for a, b, c in zip(along[name], across[name], both[name], strict=True)
             ]
             for name in along
@@ -160,18 +172,27 @@ def _sums(tree: Any) -> Any:
     return jax.tree.map(lambda part: part.sum(axis=0), tree)
 
 
-def _line(links: list, starts: list, shifts: list, moments: list) -> tuple[list[_Path], Any, Any]:
-    """The paths; the latents' shift along them; and whether one line holds all the variation."""
+def _line(
+    links: list, starts: list, shifts: list, moments: list[_Moments]
+) -> tuple[list[_Path], Any, Any]:
+    """The paths; the latents' shift along them; and whether one line holds all the variation.
+
+    A curved function of one sum of latents, as exp(a + b) is, follows that curve. Curvature in
+    other directions, as through an ODE, only moves the predictor's mean.
+    """
     if not links:
         return [], 0.0, True
-    sd = jnp.sqrt(jnp.where(moments[0][0] > 0, moments[0][0], jnp.inf))
-    paths, is_line = [], True
-    for link, start, (variance, covariance, bend) in zip(links, starts, moments, strict=True):
-        slope = covariance / sd
-        c = jnp.clip(bend / jnp.where(slope == 0, 1, slope), -1, 1)
+    sd = jnp.sqrt(jnp.where(moments[0].variance > 0, moments[0].variance, jnp.inf))
+    paths, across, is_line = [], [], True
+    for link, start, own in zip(links, starts, moments, strict=True):
+        slope = own.covariance / sd
+        # Equality in Cauchy-Schwarz: the Hessian is a multiple of the gradient's outer square.
+        is_along = own.mixed**2 >= (1 - 1e-6) * own.bend_squares * own.variance_squares
+        c = jnp.clip(is_along * own.bend / jnp.where(slope == 0, 1, slope), -1, 1)
         paths.append(_Path(link, start, slope, jnp.where(jnp.abs(c) < 1e-9, 1e-9, c)))
-        is_line &= slope**2 >= 0.99 * variance
-    return paths, shifts[0] / sd, is_line
+        across.append(~is_along * own.bend / 2)
+        is_line &= slope**2 >= 0.99 * own.variance
+    return paths, (shifts[0] + across[0]) / sd, is_line
 
 
 def _predict(kind: type, site: _Observed, paths: dict[str, _Path], tilt: Any) -> HeldOut:

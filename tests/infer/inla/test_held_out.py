@@ -85,3 +85,14 @@ def test_what_one_line_cannot_hold_gets_no_answer():
     assert "vector" not in found
     assert np.isnan(found["two"]).all()
     np.testing.assert_allclose(found["fixed"], [stats.norm.logpdf(1), stats.norm.cdf(1)], 1e-5)
+
+
+def test_curvature_across_the_line_moves_the_prediction():
+    def model(x):
+        numpyro.sample("y", dist.Normal(x[0] + jnp.sum(x[1:] ** 2) / 100, 0.5), obs=0.0)
+
+    # With standard normal priors the mode is zero, and H^-1 grad(log det H) / 2 is 0.8 * 0.2.
+    covariance = jnp.diag(jnp.append(0.2, jnp.ones(20)))
+    found = held_out(model, np.zeros(21), -0.16 * np.eye(21)[0], covariance)["y"]
+    expected = stats.chi2(20).expect(lambda squares: stats.norm(squares / 100, 1.25**0.5).cdf(0))
+    assert float(found.pit) == pytest.approx(expected, abs=2e-3)

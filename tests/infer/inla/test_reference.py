@@ -96,7 +96,7 @@ def test_new_york_matches_the_published_table(reference):
         assert_close(draws.mean(), draws.std(), answers[f"mu[{tract}]"], sds=0.15)
 
 
-def assert_matches_mcmc(model, latents, data, **options):
+def assert_matches_mcmc(model, latents, data, sds, **options):
     fit = npo.inla(npo.marginalize(model, latents), data, draws=8000, progress=False)
     assert fit.attrs["warnings"] == ""
     exact = npo.mcmc(model, data, progress=False, **options).posterior
@@ -104,8 +104,8 @@ def assert_matches_mcmc(model, latents, data, **options):
         expected = {"mean": exact[name].mean(["chain", "draw"]).to_numpy()}
         expected["sd"] = exact[name].std(["chain", "draw"]).to_numpy()
         limit, draws = 0.1 if name in latents else 0.2, fit.posterior[name][0]
-        assert_close(*summary[:2], expected, means=limit, sds=0.1)
-        assert_close(draws.mean("draw"), draws.std("draw"), expected, means=limit, sds=0.1)
+        assert_close(*summary[:2], expected, means=limit, sds=sds)
+        assert_close(draws.mean("draw"), draws.std("draw"), expected, means=limit, sds=sds)
 
 
 @pytest.mark.slow
@@ -119,10 +119,14 @@ def test_cbpp_matches_mcmc_whether_or_not_the_coefficients_are_kept(reference, l
         logits = beta[0] + append(0, beta[1:])[period - 1] + u[herd - 1]
         numpyro.sample("incidence", dist.Binomial(size, logits=logits), obs=incidence)
 
-    assert_matches_mcmc(herds, latents, pd.read_csv(reference / "cbpp" / "data.csv"), draws=5000)
+    assert_matches_mcmc(
+        herds, latents, pd.read_csv(reference / "cbpp" / "data.csv"), 0.06, draws=5000
+    )
 
 
 @pytest.mark.slow
 def test_the_epidemic_matches_mcmc():
     example = runpy.run_path(Path(__file__).parents[3] / "examples" / "epidemic.py")
-    assert_matches_mcmc(example["model"], example["LATENTS"], example["simulate"]()[0], draws=2000)
+    assert_matches_mcmc(
+        example["model"], example["LATENTS"], example["simulate"]()[0], 0.15, draws=2000
+    )

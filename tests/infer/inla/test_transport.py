@@ -1,10 +1,10 @@
 """The corrections of the mean and the skewness, on log-gamma posteriors."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from jax.numpy import exp
 from scipy import special, stats
 
 import numpyro_ode as npo
@@ -66,7 +66,7 @@ def test_a_large_field_gets_its_skewness_from_shared_probes():
 
     def model():
         field = numpyro.sample("field", npo.fields.AR1(size, 1.0, 0.8))
-        numpyro.sample("y", dist.Poisson(exp(field)), obs=y)
+        numpyro.sample("y", dist.Poisson(jnp.exp(field)), obs=y)
 
     fit = npo.inla(npo.marginalize(model, "field"), draws=0, progress=False)
     lags = np.abs(np.arange(size) - np.arange(size)[:, None])
