@@ -141,10 +141,11 @@ def cache(names):
                     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
                 }
                 reports = [child(engine, name, 1000, **settings) for _ in range(2)]
-            cold, warm = (report["call"] for report in reports)
-            times = map(harness.seconds, (cold, warm))
-            rows.append([name, engine, *times, reports[1]["misses"], harness.ratio(cold / warm, 3)])
-    harness.print_table(["Model", "Engine", "Cold", "Warm", "Misses", "Gain"], rows)
+            for clock, key in {"wall": "call", "CPU": "call CPU"}.items():
+                cold, warm = (report[key] for report in reports)
+                figures = *map(harness.seconds, (cold, warm)), harness.ratio(cold / warm, 3)
+                rows.append([name, engine, clock, *figures, reports[1]["misses"]])
+    harness.print_table(["Model", "Engine", "Clock", "Cold", "Warm", "Gain", "Misses"], rows)
 
 
 def split(names):

@@ -33,9 +33,10 @@ def ours(engine, problem, draws, is_repeated):
     )
     data = problem.load()[0] | {"solve": with_odeint}
     for call in ("call", "again")[: 1 + is_repeated]:
-        began = time.perf_counter()
+        began, used = time.perf_counter(), time.process_time()
         fit = getattr(npo, engine)(model, data, seed=1, draws=draws, progress=False)
         report[call] = time.perf_counter() - began
+        report[f"{call} CPU"] = time.process_time() - used
     for part, event in {"tracing": "trace", "lowering": "mlir", "compiling": "backend"}.items():
         report[part] = sum(covered(each) for (name, _), each in spans.items() if event in name)
     report["misses"] = sum(event.endswith("cache_misses") for event in events)
