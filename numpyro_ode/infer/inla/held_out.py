@@ -16,6 +16,7 @@ from jax.scipy.special import betainc, logsumexp, ndtr
 from jaxtyping import Array
 from numpyro import distributions as dist
 from numpyro.distributions import biject_to
+from numpyro.distributions.constraints import is_dependent
 from scipy import special
 
 from numpyro_ode.infer.layout import kind_of
@@ -126,11 +127,13 @@ def _read(site: dict[str, Any]) -> tuple[type, _Observed] | None:
             mask = distribution._mask  # NumPyro has no public view of it.
             weight = weight * jnp.asarray(mask)
         distribution = distribution.base_dist
-    kind, arguments = type(distribution), distribution.get_args()
+    kind = type(distribution)
     parameters = set(inspect.signature(kind.__init__).parameters) - {"self", "is_sparse"}
-    is_scalar = not any(getattr(c, "event_dim", 1) for c in kind.arg_constraints.values())
-    if distribution.event_dim or not is_scalar or parameters != {*arguments, "validate_args"}:
+    is_scalar = not any(is_dependent(c) or c.event_dim for c in kind.arg_constraints.values())
+    is_rebuilt = parameters == {*kind.arg_constraints, "validate_args"}
+    if distribution.event_dim or not (is_scalar and is_rebuilt):
         return None
+    arguments = distribution.get_args()
     shape = jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
     observed = _Observed(site["value"], weight, arguments)
     return kind, jax.tree.map(lambda part: jnp.broadcast_to(part, shape), observed)
@@ -204,7 +207,7 @@ def _predict(kind: type, site: _Observed, paths: dict[str, _Path], tilt: Any) ->
         return distribution(t).log_prob(site.value) + jnp.zeros_like(t)
 
     def cdf(t: Array) -> Array:
-        return _cdf(distribution(t), site.value) + jnp.zeros_like(t)
+        return _cdf(distribution(t), site.value * 1.0) + jnp.zeros_like(t)
 
     zero = jnp.zeros(site.value.shape)
     first, second, third = (site.weight * _derivative(log_likelihood, k)(zero) for k in (1, 2, 3))
