@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import harness
@@ -63,7 +64,7 @@ def model(events):
 
 
 def read(rows=1_000_000):
-    """Preparing includes laying the doses out for the solver, which a solve does as it is traced."""
+    """Preparing includes laying the doses out for the solver, as a solve does when traced."""
     jax.config.update("jax_enable_x64", True)
     subjects, rng = int(rows) // (DOSES + len(TIMES)), np.random.default_rng(0)
     plain = study(subjects)
@@ -93,8 +94,8 @@ def read(rows=1_000_000):
                 prepare,
             )
             times = [harness.best_time(call, path, repeats=2) for call in calls]
-            times_pandas = times[2] / times[0]
-            verdict = f"{times_pandas:.1f}x ({'meets' if times_pandas <= 3 else 'MISSES'} 3x)"
+            over = times[2] / times[0]
+            verdict = f"{over:.1f}x ({'meets' if over <= 3 else 'MISSES'} 3x)"
             lines.append([name, *map(harness.seconds, times), verdict])
     harness.print_table(["Table", "pandas", "Read", "Read and prepared", "Over pandas"], lines)
 
@@ -107,21 +108,22 @@ def fit(subjects=100):
         printed = subprocess.check_output(["Rscript", script], cwd=folder)
         peer, data = json.loads(printed.splitlines()[-1]), {"events": npo.read_events(path)}
 
-    def line(tool, seconds, estimate, errors, *rest):
+    def line(tool, wall, cpu, estimate, errors):
+        leads = harness.ratio(peer["seconds"] / wall, 3), harness.ratio(peer["cpu"] / cpu, 3)
         figures = [f"{a:.3f} ({b:.3f})" for a, b in zip(estimate[:3], errors[:3], strict=True)]
-        return [tool, harness.seconds(seconds), *figures, *rest]
+        times = harness.seconds(wall), harness.seconds(cpu)
+        return [tool, *times, *figures, *(leads if "numpyro" in tool else ("", ""))]
 
-    lines = [line("nlmixr2, FOCEi", peer["seconds"], peer["estimate"], peer["se"], "", "")]
+    lines = [line("nlmixr2, FOCEi", peer["seconds"], peer["cpu"], peer["estimate"], peer["se"])]
+    marginal = npo.marginalize(model, "eta")
     options = {"init": {"theta": START}, "starts": 1, "draws": 0, "progress": False}
-    for curvature in ("exact", "gauss-newton"):
-        marginal = npo.marginalize(model, "eta", curvature=curvature)
-        (_, first), (result, seconds) = (
-            harness.timed(npo.laplace, marginal, data, **options) for _ in range(2)
-        )
+    for tool in ("numpyro_ode, with compilation", "numpyro_ode"):
+        start = time.process_time()
+        result, wall = harness.timed(npo.laplace, marginal, data, **options)
         found = result.estimate.theta.to_numpy(), result.standard_error.theta.to_numpy()
-        rest = harness.ratio(peer["seconds"] / seconds, 3), harness.seconds(first)
-        lines.append(line(f"numpyro_ode, {curvature}", seconds, *found, *rest))
-    header = ["Tool", "Time", "log ka", "log CL", "log V", "Our lead", "With compilation"]
+        lines.append(line(tool, wall, time.process_time() - start, *found))
+    lines[1][-2:] = "", ""
+    header = ["Tool", "Time", "CPU time", "log ka", "log CL", "log V", "Our lead", "In CPU time"]
     harness.print_table(header, lines)
 
 

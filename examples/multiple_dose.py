@@ -25,19 +25,18 @@ def rhs(t, amount, rates):
 
 def model(events):
     with numpyro.plate("parameter", 3):
-        typical = numpyro.sample("typical", dist.LogNormal(np.log([1.0, 5.0, 50.0]), 1.0))
+        typical = numpyro.sample("typical", dist.LogNormal(np.log([1.0, 5.0, 50.0]), 0.5))
         omega = numpyro.sample("omega", dist.LogNormal(np.log(0.3), 0.5))
-    lag = numpyro.sample("lag", dist.Uniform(0.0, 0.5))
-    sigma = numpyro.sample("sigma", dist.HalfNormal(0.5))
+    sigma = numpyro.sample("sigma", dist.LogNormal(np.log(0.2), 0.5))
     with numpyro.plate("subject", events.n_subjects):
         eta = numpyro.sample("eta", dist.Normal(0.0, omega).to_event(1))
     size = (events.covariate("WT")[:, None] / 70) ** ALLOMETRY
     ka, clearance, volume = (typical * size * jnp.exp(eta)).T
 
-    dosed = events.with_parameters(lag={"gut": lag})
-    amount = npo.odeint("amount", rhs, {"gut": 0.0, "body": 0.0}, dosed, (ka, clearance / volume))
+    empty, rates = {"gut": 0.0, "body": 0.0}, (ka, clearance / volume)
+    amount = npo.odeint("amount", rhs, empty, events, rates, method="tsit5")
     conc = numpyro.deterministic("conc", amount["body"] / volume[events.subject])
-    # Before the first dose arrives there is no drug, and its logarithm must still be finite.
+    # At the time of the first dose there is no drug, and its logarithm must still be finite.
     error = dist.LogNormal(jnp.log(conc + 1e-6), sigma)
     numpyro.sample("dv", dist.LeftCensoredDistribution(error, events.cens == 1), obs=events.dv)
 
@@ -69,14 +68,17 @@ if __name__ == "__main__":
     data = {"events": events}
     print(events)
 
-    fit = npo.mcmc(model, data, dims={"eta": ["parameter"]}, coords={"parameter": PARAMETERS})
-    print(az.summary(fit, var_names=["typical", "omega", "lag", "sigma"]))
-    print(npo.check(model, data, fit))
+    marginal = npo.marginalize(model, ["eta"])
+    fit = npo.laplace(marginal, data, starts=2, draws=500, coords={"parameter": PARAMETERS})
+    found = npo.check(marginal, data, fit, proposals=16)
+    print(found)
+    fit = npo.mcmc(model, data) if found.corrected is None else found.corrected
+    print(az.summary(fit, var_names=["typical", "omega", "sigma"], kind="stats"))
 
     grid = events.at()
-    curves = npo.predict(model, {"events": grid}, fit, draws=400)
+    curves = npo.predict(model, {"events": grid}, fit, draws=300)
     npo.plot_trajectories(curves, grid, "conc", data=events).savefig("trajectories.png", dpi=80)
-    studies = npo.predict(model, data, fit, new="subject", draws=1000)
+    studies = npo.predict(model, data, fit, new="subject")
     npo.plot_vpc(studies, events, "dv", by="DOSE", bins=15).savefig("vpc.png", dpi=90)
     plot_regimens(events, fit).savefig("regimens.png", dpi=80)
     print("Saved trajectories.png, vpc.png and regimens.png")

@@ -29,5 +29,6 @@ focei <- function(rows) {
 invisible(focei(subset(study, ID <= 4)))
 time <- system.time(fit <- focei(study))
 cat("\n", jsonlite::toJSON(auto_unbox = TRUE, digits = NA, list(
-  seconds = time[["elapsed"]], estimate = unname(fixef(fit)[1:3]), se = head(fit$parFixedDf$SE, 3)
+  seconds = time[["elapsed"]], cpu = time[["user.self"]] + time[["sys.self"]],
+  estimate = unname(fixef(fit)[1:3]), se = head(fit$parFixedDf$SE, 3)
 )), "\n")

@@ -1,6 +1,7 @@
 """A table's cells by column, as numbers or labels, with errors that name the row and the column."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def renamed(names: Sequence[Any], columns: Mapping[str, str]) -> list[str]:
 
 def as_label(value: Any) -> Label:
     """The label of a cell, which is the same whether it was stored as text or as a number."""
-    text = str(value).strip()
+    text = unicodedata.normalize("NFC", str(value).strip())
     if _WHOLE.fullmatch(text) and float(text).is_integer():
         return int(float(text))
     return int(text) if _PLAIN.fullmatch(text) else text

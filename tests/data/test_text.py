@@ -87,4 +87,5 @@ def test_text_stays_text(read):
     events = read("ID,TIME,OTHER\n007,0,None\n1.10,0,None\n1.1,0,x\n1E5,0,x\n")
     assert events.ids == ("007", "1.10", "1.1", "1E5")
     assert read("ID,TIME\n007,0\n7,0\n").ids == (7,)
+    assert read("ID,TIME\nRené,0\nRene\u0301,1\n").ids == ("René",)
     assert_array_equal(events.covariate("other"), np.array(["None", "None", "x", "x"]))
