@@ -54,7 +54,7 @@ def stan_fit(program, name, seed, metric, **options):
     options |= {"parallel_chains": min(4, os.cpu_count())}
     fit, seconds = harness.timed(program.sample, PROBLEMS[name].load()[1], seed=seed, **options)
     draws = fit.draws().swapaxes(0, 1)[..., [not c.endswith("__") for c in fit.column_names]]
-    text = Path(fit.csv_files[0]).read_text()
+    text = Path(fit.csv_files[0]).read_text()[-400:]
     sampling, total = (float(re.search(rf"(\S+) seconds \({x}", text)[1]) for x in ("Samp", "Tot"))
     return least_ess(draws), seconds, sampling / total
 

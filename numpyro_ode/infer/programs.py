@@ -1,8 +1,10 @@
 """Compiling programs once, in the background, and running them on all cores."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -55,8 +57,16 @@ def compile_in_background(traced: jax.stages.Traced, **options: Any) -> Callable
     The compiler releases Python's lock, so the caller can trace the next program meanwhile.
     """
     lowered = traced.lower()
+
+    def build() -> jax.stages.Compiled:
+        with jax.enable_x64(True):
+            program = lowered.compile(options)
+        if platform.libc_ver()[0] == "glibc":  # It would keep up to 1 GB that the compiler freed.
+            ctypes.CDLL(None).malloc_trim(0)
+        return program
+
     pool = ThreadPoolExecutor(1)
-    compiled = pool.submit(jax.enable_x64(True)(lowered.compile), options)
+    compiled = pool.submit(build)
     pool.shutdown(wait=False)
 
     def run(*args: Any) -> Any:
