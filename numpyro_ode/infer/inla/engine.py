@@ -92,9 +92,10 @@ def inla(
         assert density.marginal is not None
         structure, layout = density.marginal.structure, density.marginal.layout
         method = _choose(design, density.layout.size)
+        plain = density.evaluator()  # First, since it takes the longest to compile.
         recorder = Recorder(density, dims, coords, omit, given_latents=True)
         checks.check_result_size(draws, recorder.width + structure.size)
-        plain, expand = density.evaluator(), expander(density)
+        expand = expander(density)
         transport, summariser = Transport(density, structure), Summariser(density)
         prepare_report()
         check_jumps(density, init)
