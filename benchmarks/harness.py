@@ -6,6 +6,7 @@ CmdStan is found through the `CMDSTAN` variable, and its C++ compiler through `P
 import hashlib
 import importlib.metadata
 import logging
+import multiprocessing
 import os
 import platform
 import resource
@@ -59,6 +60,11 @@ def best_time(function, *args, repeats=5, number=1):
 
     call()
     return min(timeit.repeat(call, repeat=repeats, number=number)) / number
+
+
+def in_fresh_process(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
 
 
 def peak_memory(who=resource.RUSAGE_SELF):

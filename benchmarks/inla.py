@@ -10,7 +10,6 @@ run one at a time and are kept in the benchmarks' cache; its clock time is that 
 """
 
 import json
-import multiprocessing
 import os
 import re
 import resource
@@ -97,11 +96,6 @@ def our_fits(name, args=(), counts=(0, ESS, 1000), repeats=3):
     return times, harness.peak_memory()
 
 
-def in_fresh_process(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
-
-
 def print_times(ours, memory, peers=()):
     """`peers` holds a label, its times, the key of ours to compare, and the target."""
     rows = []
@@ -121,7 +115,7 @@ def new_york():
         ("Stan", sampling, ESS, 100),
         ("Stan, compiling too", sampling + compiling, "first", 5),
     ]
-    print_times(*in_fresh_process(our_fits, "new_york"), peers)
+    print_times(*harness.in_fresh_process(our_fits, "new_york"), peers)
 
 
 def sampled_epidemic():
@@ -141,14 +135,14 @@ def sampled_epidemic():
 
 
 def epidemic():
-    peers = [("mcmc", in_fresh_process(sampled_epidemic), ESS, 3)]
-    print_times(*in_fresh_process(our_fits, "epidemic", (), (ESS, 1000), 2), peers)
+    peers = [("mcmc", harness.in_fresh_process(sampled_epidemic), ESS, 3)]
+    print_times(*harness.in_fresh_process(our_fits, "epidemic", (), (ESS, 1000), 2), peers)
 
 
 def lattice(*sides):
     for side in map(int, sides or (30, 100)):
         print(f"{side} x {side}\n")
-        print_times(*in_fresh_process(our_fits, "lattice", (side,), (0, ESS), 1))
+        print_times(*harness.in_fresh_process(our_fits, "lattice", (side,), (0, ESS), 1))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ Each case runs in a fresh process, so that its first call and its memory are its
 
 import hashlib
 import json
-import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -81,11 +80,6 @@ def measure(make, count, repeats):
     }
 
 
-def in_fresh_process(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
-
-
 def tmb(case, model, count, repeats):
     source = Path(__file__).parent / "tmb" / "marginalize.cpp"
     folder = harness.CACHE / hashlib.sha256(source.read_bytes()).hexdigest()[:16]
@@ -105,7 +99,7 @@ def against_tmb(names):
         make, model, target, count = AGAINST_TMB[name]
         repeats = 5 if count > 2 else 1
         theirs = tmb(make(), model, count, repeats)
-        ours = in_fresh_process(measure, make, count, repeats)
+        ours = harness.in_fresh_process(measure, make, count, repeats)
         np.testing.assert_allclose(ours["value"], theirs["value"], rtol=1e-6)
         np.testing.assert_allclose(ours["gradient"], theirs["gradient"], rtol=1e-4, atol=1e-4)
         row = [name, harness.seconds(theirs["seconds"])]
@@ -123,7 +117,7 @@ def scaling(names):
     for name in names or SCALING:
         make, sizes = SCALING[name]
         for size in sizes:
-            ours = in_fresh_process(measure, partial(make, size), 2, 1)
+            ours = harness.in_fresh_process(measure, partial(make, size), 2, 1)
             times = map(harness.seconds, (ours["cold"], ours["detection"], ours["setup"]))
             rows.append([name, f"{size:,}", *times, f"{ours['memory'] / 1e9:.2f} GB"])
     header = ["Case", "Size", "Cold", "Detection", "First call", "Memory"]
