@@ -186,7 +186,7 @@ def _line(
     if not links:
         return [], 0.0, True
     sd = jnp.sqrt(jnp.where(moments[0].variance > 0, moments[0].variance, jnp.inf))
-    paths, across, is_line = [], [], True
+    paths, across, is_line = [], [], jnp.array(True)
     for link, start, own in zip(links, starts, moments, strict=True):
         slope = own.covariance / sd
         # Equality in Cauchy-Schwarz: the Hessian is a multiple of the gradient's outer square.
