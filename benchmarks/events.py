@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import harness
@@ -63,6 +64,11 @@ def model(events):
     numpyro.sample("dv", dist.Normal(mean, jnp.exp(theta[6]) * mean), obs=events.dv)
 
 
+def cpu_time(function, path):
+    """The least of three runs. Reading uses one core."""
+    return min(timeit.repeat(lambda: function(path), timer=time.process_time, repeat=3, number=1))
+
+
 def read(rows=1_000_000):
     """Preparing includes laying the doses out for the solver, as a solve does when traced."""
     jax.config.update("jax_enable_x64", True)
@@ -93,7 +99,7 @@ def read(rows=1_000_000):
                 npo.read_events,
                 prepare,
             )
-            times = [harness.best_time(call, path, repeats=2) for call in calls]
+            times = [cpu_time(call, path) for call in calls]
             over = times[2] / times[0]
             verdict = f"{over:.1f}x ({'meets' if over <= 3 else 'MISSES'} 3x)"
             lines.append([name, *map(harness.seconds, times), verdict])
