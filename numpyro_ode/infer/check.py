@@ -1,6 +1,7 @@
 """`check`: a fit's draws, weighed against a tighter solver and the exact joint density."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -58,9 +59,9 @@ def check(
     checks.check_counts(seed=(seed, 0), draws=(draws, _FEWEST_DRAWS), proposals=(proposals, 16))
     if not tolerance > 0:
         raise ValueError(f"`tolerance` must be positive, but it is {tolerance}.")
-    if (count := min(draws, np.prod(Result(result, None).shape))) < _FEWEST_DRAWS:
+    if (count := min(draws, math.prod(Result(result, None).shape))) < _FEWEST_DRAWS:
         raise ValueError(f"The result has {count} draws, and `check` needs {_FEWEST_DRAWS}.")
-    fit, rng = Result(result, int(count)), np.random.default_rng(seed)
+    fit, rng = Result(result, count), np.random.default_rng(seed)
     is_inla = fit.attrs.get("engine") == "inla"
     is_marginal = is_inla or fit.find("sample_stats", "latent_log_weight") is not None
     is_marginal &= not fit.attrs.get("exact", 0)
