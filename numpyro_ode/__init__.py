@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpyro_ode import fields, linalg, modes, ode
     from numpyro_ode.data import Events, read_events
-    from numpyro_ode.infer import check, inla, laplace, mcmc, predict
+    from numpyro_ode.infer.check import check
+    from numpyro_ode.infer.inla import inla
+    from numpyro_ode.infer.laplace import laplace
+    from numpyro_ode.infer.mcmc import mcmc
+    from numpyro_ode.infer.predict import predict
     from numpyro_ode.ode import Doses
     from numpyro_ode.report.plots import plot_failures, plot_trajectories, plot_vpc
     from numpyro_ode.sites.argmin import argmin

@@ -132,4 +132,4 @@ def _places(compartments: Compartments) -> dict[int | str, int | str] | None:
             "`compartments` must list the names of CMT 1, 2 and so on, or map each CMT to a key "
             f"or an index of the state, but it is {compartments!r}."
         )
-    return {name: name for name in compartments} | dict(enumerate(compartments, 1))
+    return {key: name for cmt, name in enumerate(compartments, 1) for key in (cmt, name)}

@@ -61,7 +61,7 @@ def draws_of(result: xr.DataTree, var_name: str, rows: np.ndarray) -> Float[np.n
     return values[:, rows] if values.shape[1] == len(rows) else values
 
 
-def padded(name: str, panels: Sequence[Sequence[np.ndarray]], axis: str, parts: list) -> xr.Dataset:
+def padded(name: str, panels: Sequence[Any], axis: str, parts: list) -> xr.Dataset:
     """Each panel's equally long `parts`, with NaN to make all panels as long."""
     values = np.full((len(panels), len(parts), max(1, *(len(own[0]) for own in panels))), np.nan)
     for row, own in zip(values, panels, strict=True):
@@ -71,11 +71,11 @@ def padded(name: str, panels: Sequence[Sequence[np.ndarray]], axis: str, parts: 
     )
 
 
-def line_data(name: str, panels: Sequence[Sequence[np.ndarray]]) -> xr.Dataset:
+def line_data(name: str, panels: Sequence[Any]) -> xr.Dataset:
     return padded(name, panels, "plot_axis", ["x", "y"])
 
 
-def band_data(name: str, panels: Sequence[Sequence[np.ndarray]]) -> xr.Dataset:
+def band_data(name: str, panels: Sequence[Any]) -> xr.Dataset:
     return padded(name, panels, "kwarg", ["x", "y_bottom", "y_top"])
 
 
@@ -85,8 +85,8 @@ def make_panels(
     """`size` is that of one panel, in inches. `options` go to `PlotCollection.wrap`."""
     count, backend = data.sizes[PANEL], backend or rcParams["plot.backend"]
     wrap = min(options.get("col_wrap") or (6 if count > 16 else 4 if count > 6 else 3), count)
-    figure = {"figsize": (size[0] * wrap, size[1] * -(-count // wrap)), "figsize_units": "inches"}
-    figure |= {"sharex": shared, "sharey": shared}
+    figure: dict[str, Any] = {"sharex": shared, "sharey": shared, "figsize_units": "inches"}
+    figure["figsize"] = size[0] * wrap, size[1] * -(-count // wrap)
     figure |= {"layout": "constrained"} if backend == "matplotlib" else {}
     figure |= options.get("figure_kwargs", {})
     options = options | {"col_wrap": wrap, "figure_kwargs": figure}
