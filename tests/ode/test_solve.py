@@ -96,6 +96,13 @@ def test_float32_stays_float32_and_says_where_it_falls_short():
     assert status == Status.BAD_TIMES
 
 
+def test_a_stiff_gradient_is_right_with_float64_off():
+    with jax.enable_x64(False):
+        gradient = jax.grad(lambda k: ode.solve(lambda t, y, k: 1e6 * (k * t - y), 0.0, [2.0], k).ys[0])(1.0)
+    assert gradient.dtype == np.float32
+    assert_allclose(gradient, 2, rtol=1e-4)
+
+
 def test_traced_mistakes_and_bad_values_give_a_status():
     status = jax.jit(lambda k, subject: solve(decay, 1.0, [1.0, 1.0], k, subject=subject).status)
     assert list(status(np.array([1.0, np.nan]), np.array([0, 1]))) == [Status.OK, Status.NOT_FINITE]
