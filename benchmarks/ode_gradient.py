@@ -72,10 +72,8 @@ def jax_timer(loss, theta):
 def stan_gradient(model, problem, share, rtol):
     data = problem.stan_data(rtol, share * rtol)
     row = model.log_prob({"theta": problem.theta}, data, sig_figs=18).iloc[0]
-    subjects, count = problem.theta.shape
-    return np.array(
-        [[row[f"g_theta.{i + 1}.{j + 1}"] for j in range(count)] for i in range(subjects)]
-    )
+    # The values come subject by subject, whatever order the columns' names are in.
+    return row.filter(like="g_theta").to_numpy().reshape(problem.theta.shape)
 
 
 def stan_time(model, problem, share, rtol):
