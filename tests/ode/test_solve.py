@@ -98,7 +98,9 @@ def test_float32_stays_float32_and_says_where_it_falls_short():
 
 def test_a_stiff_gradient_is_right_with_float64_off():
     with jax.enable_x64(False):
-        gradient = jax.grad(lambda k: ode.solve(lambda t, y, k: 1e6 * (k * t - y), 0.0, [2.0], k).ys[0])(1.0)
+        gradient = jax.grad(
+            lambda k: ode.solve(lambda t, y, k: 1e6 * (k * t - y), 0.0, [2.0], k).ys[0]
+        )(1.0)
     assert gradient.dtype == np.float32
     assert_allclose(gradient, 2, rtol=1e-4)
 
