@@ -137,6 +137,9 @@ class _RowWriter(Recorder):
 
         return lax.while_loop(due, write, record)
 
+    def reads_before(self, record: tuple[Array, Array], t: Array) -> Array:
+        return take(self.rows.times, record[0]) < t
+
 
 @partial(jax.jit, static_argnums=0)
 def integrate(problem: Problem, params: Params, rows: Rows, tolerance: Tolerance) -> Outcome:

@@ -83,6 +83,10 @@ class Recorder:
     def add(self, record: Any, step: Step) -> Any:
         return record
 
+    def reads_before(self, record: Any, t: Scalar) -> Array | bool:
+        """Whether a step that ends at `t` will be read inside."""
+        return False
+
     def has_room(self, record: Any) -> Array | bool:
         return True
 
@@ -139,7 +143,7 @@ class Integrator:
             return through_segment(carry)[1:]
         return lax.while_loop(lambda carry: carry[0], through_segment, carry)[1:]
 
-    def equations(self, segment: Any, gauge: Gauge) -> Equations:
+    def equations(self, segment: Any, gauge: Gauge, is_read: Array | bool = True) -> Equations:
         """The term that a solver sees."""
         flow, params = self.flow, self.params
 
@@ -155,6 +159,7 @@ class Integrator:
             resolve=lambda t, y, *solve: flow.resolve(segment, t, y, params, *solve),
             decouple=flow.decouple,
             allowed=allowed,
+            is_read=is_read,
         )
 
     @cached_property
@@ -194,7 +199,7 @@ class Integrator:
 
         def try_step(loop: _Loop) -> _Loop:
             cursor = loop.cursor
-            t0, y0, terms = cursor.t, cursor.y, self.equations(cursor.segment, cursor.gauge)
+            t0, y0 = cursor.t, cursor.y
             resolution = self._resolution(t0)
             h = cursor.h
             if self.longest_step is not None:
@@ -202,6 +207,9 @@ class Integrator:
             h = jnp.maximum(h, resolution)
             t1 = jnp.where(t0 + 1.01 * h >= end, end, t0 + h)
             h = t1 - t0
+            terms = self.equations(
+                cursor.segment, cursor.gauge, recorder.reads_before(loop.record, t1)
+            )
             attempt, error = solver.attempt(terms, t0, t1, y0, loop.solver_state)
             y1 = attempt.y1
 

@@ -1,6 +1,5 @@
-"""Sharing the subjects of a solve among devices and cores."""
+"""Sharing the subjects of a solve among devices."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, PyTree
-
-# Each further core compiles the solve again, which only so many subjects repay.
-_SUBJECTS_A_CORE, _MOST_CORES = 200, 4
 
 type Share = Callable[[Any, Int[Array, " share"]], tuple[PyTree, PyTree]]
 
@@ -25,7 +21,7 @@ def share_out(solve: Share, inputs: PyTree, count: int) -> tuple[PyTree, PyTree]
     """Call `solve(inputs, subjects)` on parts of `range(count)`, padded with higher numbers.
 
     Returns the sum of its first results, and its second results joined along their first axis.
-    Under `jax.set_mesh` there is a part for each device. Otherwise XLA gives the parts to threads.
+    Under `jax.set_mesh` there is a part for each device. Otherwise there is one.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if count > 1 and mesh.size > 1 and not mesh.manual_axes:
@@ -42,15 +38,7 @@ def share_out(solve: Share, inputs: PyTree, count: int) -> tuple[PyTree, PyTree]
         )
         return total, jax.tree.map(lambda leaf: leaf[:count], each)
 
-    cores = 1 if in_lockstep() else min(os.cpu_count() or 1, _MOST_CORES)
-    parts = max(1, min(cores, count // _SUBJECTS_A_CORE))
-    size = -(-count // parts)
-    totals, eaches = zip(
-        *(solve(inputs, jnp.arange(size, dtype=jnp.int32) + part * size) for part in range(parts)),
-        strict=True,
-    )
-    total = jax.tree.map(lambda *leaves: sum(leaves[1:], leaves[0]), *totals)
-    return total, jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:count], *eaches)
+    return solve(inputs, jnp.arange(count, dtype=jnp.int32))
 
 
 def one_at_a_time(fn: Any) -> Any:

@@ -47,10 +47,6 @@ def test_subjects_run_as_a_batch_on_an_accelerator(monkeypatch, mode):
     assert_allclose(*densities(5, mode), rtol=1e-4)
 
 
-def test_a_large_population_is_split_between_cores():
-    assert_allclose(*densities(401, "forward"), rtol=1e-4, atol=1e-5)
-
-
 def test_two_processes_share_the_subjects():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])

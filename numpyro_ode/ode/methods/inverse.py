@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from numpyro_ode.ode.arrays import take
+from numpyro_ode.ode.arrays import combine, take
 
 # Up to this many states, a call to LAPACK costs more than it saves.
 SMALL = 16
@@ -27,7 +27,7 @@ def multiply(matrix: Float[Array, "n n"], vector: Float[Array, " n"]) -> Float[A
     if len(matrix) > SMALL:
         return matrix @ vector
     # XLA would otherwise compute the vector anew for each row.
-    return jnp.sum(matrix * lax.optimization_barrier(vector), axis=1)
+    return combine(lax.optimization_barrier(vector), matrix.T)
 
 
 @jax.custom_jvp

@@ -111,7 +111,7 @@ class Rosenbrock(Stepper):
             return put(k, i, solve(rate + combine(c / h, k[:_STAGES]) + d * drift))
 
         k = jnp.zeros((_STAGES + 1, *y0.shape), y0.dtype)
-        *k, defect = lax.fori_loop(0, _STAGES + 1, stage, k)
+        *k, defect = lax.fori_loop(0, _STAGES + equations.is_read, stage, k)
         coefficients = jnp.stack([y0, *(combine(row.tolist(), k) for row in _DENSE[1:])])
         dense = {"origin": t0, "coefficients": coefficients}
         error = jnp.maximum(abs(k[-1]), abs(defect))

@@ -24,6 +24,7 @@ class Equations(diffrax.ODETerm):
     resolve: Callable[[Array, Array, LinearMap, Array], LinearMap]
     decouple: Callable[[LinearMap, Array], LinearMap]
     allowed: Callable[[Array, Array], Array]
+    is_read: Array | bool = True  # Whether anything reads the solution inside the step.
 
     def rate(self, t: Array, y: Array) -> Array:
         return self.vector_field(t, y, None)

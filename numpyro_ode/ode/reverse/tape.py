@@ -62,6 +62,9 @@ class TapeWriter(Recorder):
         )
         return Tape(record.used + step.accepted, entries)
 
+    def reads_before(self, record: Tape, t: Scalar) -> bool:
+        return True
+
     def has_room(self, record: Tape) -> Array:
         return record.used < len(record.entries.t0)
 
