@@ -27,6 +27,8 @@ from numpyro_ode.sites.marginalize.function import Function
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 _BATCH = 32
+# There is no answer if the curvature that is left out could move log CPO by more than this.
+_FIRM = 0.4
 _COUNTS = (dist.BernoulliProbs, dist.BernoulliLogits, dist.BinomialProbs, dist.BinomialLogits)
 
 
@@ -62,6 +64,7 @@ class _Path(NamedTuple):
     start: Array
     slope: Array
     c: Array
+    doubt: Array  # How far `c` may be off, where the curvature is not all along the line.
 
     def __call__(self, t: Array) -> Array:
         return self.link(self.start + self.slope * jnp.expm1(jnp.minimum(self.c * t, 50)) / self.c)
@@ -112,7 +115,7 @@ def hold_out(
     held = {}
     for name, own in links.items():
         paths, tilt, is_line = _line(list(own.values()), starts[name], shifts[name], moments[name])
-        found = _predict(kinds[name], sites[name], dict(zip(own, paths, strict=True)), tilt)
+        found = _predict_if_firm(kinds[name], sites[name], dict(zip(own, paths, strict=True)), tilt)
         is_known = is_line & (sites[name].weight != 0)
         held[name] = HeldOut(*(jnp.where(is_known, part, jnp.nan) for part in found))
     return held
@@ -192,10 +195,22 @@ def _line(
         # Equality in Cauchy-Schwarz: the Hessian is a multiple of the gradient's outer square.
         is_along = own.mixed**2 >= (1 - 1e-6) * own.bend_squares * own.variance_squares
         c = jnp.clip(is_along * own.bend / jnp.where(slope == 0, 1, slope), -1, 1)
-        paths.append(_Path(link, start, slope, jnp.where(jnp.abs(c) < 1e-9, 1e-9, c)))
+        doubt = ~is_along * jnp.sqrt(own.bend_squares) / jnp.where(slope == 0, 1, jnp.abs(slope))
+        c = jnp.where(jnp.abs(c) < 1e-9, 1e-9, c)
+        paths.append(_Path(link, start, slope, c, jnp.minimum(doubt, 1)))
         across.append(~is_along * own.bend / 2)
         is_line &= slope**2 >= 0.99 * own.variance
     return paths, (shifts[0] + across[0]) / sd, is_line
+
+
+def _predict_if_firm(kind: type, site: _Observed, paths: dict[str, _Path], tilt: Any) -> HeldOut:
+    def bent(side: Array) -> Array:
+        moved = {name: path._replace(c=path.c + side * path.doubt) for name, path in paths.items()}
+        return _predict(kind, site, moved, tilt).log_cpo
+
+    found = _predict(kind, site, paths, tilt)
+    is_firm = jnp.abs(jax.vmap(bent)(jnp.array([-1.0, 1.0])) - found.log_cpo).max(axis=0) <= _FIRM
+    return HeldOut(*(jnp.where(is_firm, part, jnp.nan) for part in found))
 
 
 def _predict(kind: type, site: _Observed, paths: dict[str, _Path], tilt: Any) -> HeldOut:

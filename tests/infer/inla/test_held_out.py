@@ -96,3 +96,38 @@ def test_curvature_across_the_line_moves_the_prediction():
     found = held_out(model, np.zeros(21), -0.16 * np.eye(21)[0], covariance)["y"]
     expected = stats.chi2(20).expect(lambda squares: stats.norm(squares / 100, 1.25**0.5).cdf(0))
     assert float(found.pit) == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_curved_predictor_of_several_latents_gets_a_close_answer_or_none():
+    def predictor(x):
+        return jnp.exp(0.4 * x[0]) + jnp.exp(0.3 * x[1] + 0.1 * x[0])
+
+    @jax.jit
+    def fit(y, sd):
+        def energy(x):
+            return x @ x / 2 + ((y - predictor(x)) / sd) ** 2 / 2
+
+        curvature = jax.hessian(energy)
+        mode = jax.lax.fori_loop(
+            0, 4000, lambda _, x: x - 0.002 * jax.grad(energy)(x), jnp.zeros(2)
+        )
+        covariance = jnp.linalg.inv(curvature(mode))
+        shift = -covariance @ jax.grad(lambda x: jnp.log(jnp.linalg.det(curvature(x))))(mode) / 2
+
+        def trace(x):
+            site = handlers.trace(lambda: numpyro.sample("y", dist.Normal(predictor(x), sd), obs=y))
+            return site.get_trace()
+
+        return hold_out(trace, mode, shift, linalg.from_matrix(covariance))["y"].log_cpo
+
+    grid = np.linspace(-7, 7, 701)
+    x = np.stack(np.meshgrid(grid, grid))
+    weights = stats.norm.pdf(x).prod(axis=0) * 0.02**2
+
+    def error(y, sd):
+        return abs(fit(y, sd) - np.log(np.sum(weights * stats.norm.pdf(y, predictor(x), sd))))
+
+    assert error(2.0, 1.0) < 0.1
+    assert error(3.0, 1.0) < 0.1
+    errors = np.array([error(y, sd) for y in (1.0, 2.0, 3.0, 4.0, 6.0) for sd in (0.3, 0.6, 1.0)])
+    assert np.all(np.isnan(errors) | (errors < 0.4))
