@@ -63,7 +63,7 @@ def jax_timer(loss, theta):
 
     def time():
         count = int(np.clip(0.02 / harness.best_time(repeat, theta, 1, repeats=1), 1, 1000))
-        return harness.best_time(repeat, theta, count, repeats=5) / count
+        return harness.best_time(repeat, theta, count, repeats=25) / count
 
     repeat(theta, 1)
     return time
@@ -92,7 +92,7 @@ def stan_time(model, problem, share, rtol):
 
     rough = run(1, 2)
     depth = 5 if rough < 5e-3 else 2
-    return min(run(int(np.ceil(0.2 / rough / 2**depth)), depth) for _ in range(2))
+    return min(run(int(np.ceil(0.2 / rough / 2**depth)), depth) for _ in range(3))
 
 
 def peer_timers(gradient, timer, truth):

@@ -20,6 +20,15 @@ def unbroken(line):
     return npo.mcmc(line.model, line.data, progress=False)
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_returns_the_draws_so_far(line, unbroken, monkeypatch):
     keep = sampling._Attempt.keep
 
