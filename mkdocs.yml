@@ -6,7 +6,12 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {show_root_heading: true, show_source: false, heading_level: 3}
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+            # Docstrings describe inherited fields, and several arguments in one entry.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
   - index.md
   - Equations: [ode.md, methods.md, doses.md, events.md]
