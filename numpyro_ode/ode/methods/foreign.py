@@ -5,11 +5,16 @@ from typing import Any
 import diffrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array
 
 from numpyro_ode.ode.methods.stepper import Attempt, Stepper
 from numpyro_ode.ode.methods.term import Equations
+
+
+# A solver of low order takes many steps, whose errors add up.
+_CAUTION = 2.0
 
 
 class _Weighted(eqx.Module):
@@ -54,11 +59,15 @@ class Foreign(Stepper):
             # Runge-Kutta stages are solved for rates, and other methods for increments.
             h = t1 - t0 if isinstance(solver, diffrax.AbstractRungeKutta) else 1
             allowed = terms.allowed(y0, y0 + (t1 - t0) * terms.rate(t0, y0))
-            norm = _Weighted(jax.lax.stop_gradient(h / allowed))
+            weights = jnp.minimum(h / allowed, jnp.finfo(y0.dtype).max)
+            norm = _Weighted(jax.lax.stop_gradient(weights))
             solver = eqx.tree_at(_tolerances, solver, (0.0, 1.0, norm))
         if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
             solver = diffrax.HalfSolver(solver)
-        return solver.step(diffrax.ODETerm(terms.vector_field), t0, t1, y0, args, state, made_jump)
+        term = diffrax.ODETerm(terms.vector_field)
+        y1, error, *rest = solver.step(term, t0, t1, y0, args, state, made_jump)
+        assert error is not None
+        return y1, _CAUTION * error, *rest
 
     def evaluate(self, terms: Equations, attempt: Attempt, t: Array) -> Array:
         # Nothing is known of the accuracy of its interpolant.
