@@ -12,7 +12,6 @@ from jaxtyping import Array
 from numpyro_ode.ode.methods.stepper import Attempt, Stepper
 from numpyro_ode.ode.methods.term import Equations
 
-
 # A solver of low order takes many steps, whose errors add up.
 _CAUTION = 2.0
 
