@@ -253,6 +253,7 @@ class Integrator:
             return _Loop(moved, recorder.add(loop.record, step), state, rejections)
 
         cursor, record = carry
+        cursor = cursor._replace(h=solver.first_step(cursor.h, end - cursor.t))
         terms = self.equations(cursor.segment, cursor.gauge)
         state = solver.init(
             terms, cursor.t, cursor.t + self._resolution(cursor.t) + cursor.h, cursor.y, None

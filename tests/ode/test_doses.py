@@ -25,10 +25,7 @@ def amounts(ts, doses, **options):
 
 
 @pytest.mark.parametrize(("method", "mode"), SETTINGS)
-def test_boluses_infusions_and_lags_are_right_and_differentiable(method, mode, request):
-    if method in ("adams", "bdf") and mode == "adjoint":
-        reason = "a multistep adjoint loses digits in the timing of a very brief infusion"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
+def test_boluses_infusions_and_lags_are_right_and_differentiable(method, mode):
     # A bolus into a decaying state; a brief infusion; a lag; no lag; a longer infusion, under way.
     ts, k, y0 = np.array([2.0, 60, 5, 5, 3]), np.array([1.0, 0.1, 0.1, 0.1, 0.1]), np.eye(5)[0]
     given = {
@@ -61,6 +58,20 @@ def test_boluses_infusions_and_lags_are_right_and_differentiable(method, mode, r
     assert_allclose(ys, values, rtol=2e-5)
     for name in given:
         assert_allclose(ours[name], expected[name], rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["auto", "adams", "bdf"])
+@pytest.mark.parametrize("mode", ["forward", "adjoint"])
+def test_the_duration_of_an_infusion_has_its_derivative_however_brief(method, mode):
+    def solved(duration):
+        doses, options = Doses(50, 1, duration=duration), {"method": method, "sensitivity": mode}
+        return ode.solve(drug, 300.0, [60.0], 0.1, doses=doses, **options).ys[0]
+
+    slope = jax.jit(jax.grad(solved))
+    for x in 0.1 ** np.arange(1, 6):  # The duration times the rate of elimination.
+        expected = 0.1 * np.exp(-1) * (1 / 2 + x / 3 + x**2 / 8 + x**3 / 30)
+        assert_allclose(slope(10 * x), expected, rtol=1e-3)
 
 
 def test_a_row_at_a_dose_comes_before_it_unless_the_order_says_otherwise():

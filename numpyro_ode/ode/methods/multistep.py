@@ -26,6 +26,8 @@ from numpyro_ode.ode.methods.term import Equations, LinearMap, as_equations
 _CAUTION = 8.0
 # The corrector stops when what remains is this fraction of the allowed error.
 _SETTLED = 0.02
+# The most of a stretch that the first step, which is of order one, may cover.
+_FIRST_SHARE = 1e-3
 
 
 class Formulas(NamedTuple):
@@ -79,6 +81,11 @@ class Multistep(Stepper):
 
     def order(self, terms: Any) -> int:
         return self.memory_rows - 2
+
+    def first_step(self, planned: Array, length: Array) -> Array:
+        # What a brief pulse adds can be far below the tolerance on the total, and yet be all that
+        # a derivative rests on. So the order must rise within any stretch, however short.
+        return jnp.where(length > 0, jnp.minimum(planned, _FIRST_SHARE * length), planned)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any) -> State:
         equations, h = as_equations(terms, args), jnp.asarray(t1 - t0, y0.dtype)
@@ -169,8 +176,10 @@ class Multistep(Stepper):
         # A change of order has to earn its cost.
         safety = np.array([0.75, 0.8, 0.72], h.dtype)
         growths = safety * ratios ** (-1 / (orders + 1).astype(h.dtype))
-        best = lax.argmax(growths, 0, jnp.int32)
-        growth = jnp.minimum(take(growths, best), 10)
+        # Of orders that all allow the greatest growth, the highest is the most accurate.
+        growths = jnp.minimum(growths, 10)
+        best = 2 - lax.argmax(growths[::-1], 0, jnp.int32)
+        growth = take(growths, best)
         worthwhile = (growth > 1.15) | (growth < 0.92)
         return jnp.where(worthwhile, q - 1 + best, q), jnp.where(worthwhile, growth, 1)
 

@@ -55,6 +55,10 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
     def func(self, terms: Any, t0: Any, y0: Array, args: Any) -> Array:
         return terms.vf(t0, y0, args)
 
+    def first_step(self, planned: Array, length: Array) -> Array:
+        """The step to begin a stretch of this `length` with."""
+        return planned
+
     def attempt(
         self, terms: Equations, t0: Array, t1: Array, y0: Array, state: Any
     ) -> tuple[Attempt, Array]:
