@@ -19,7 +19,7 @@ def ours(engine, problem, draws, is_repeated):
 
     # The engines import these while the compiler runs. Timings that set imports apart do it first.
     if is_repeated or "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        for name in ("infer.sampling", "report.tree", "sites.odeint"):
+        for name in ("infer.mcmc.sampling", "report.tree", "sites.odeint"):
             importlib.import_module(f"numpyro_ode.{name}")
         importlib.import_module("arviz_stats.base")
     report = {"import": time.perf_counter() - BEGAN}

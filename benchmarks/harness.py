@@ -3,6 +3,8 @@
 CmdStan is found through the `CMDSTAN` variable, and its C++ compiler through `PATH`.
 """
 
+import collections
+import contextlib
 import hashlib
 import importlib.metadata
 import logging
@@ -12,6 +14,7 @@ import platform
 import resource
 import sys
 import tempfile
+import threading
 import time
 import timeit
 from pathlib import Path
@@ -60,6 +63,31 @@ def best_time(function, *args, repeats=5, number=1):
 
     call()
     return min(timeit.repeat(call, repeat=repeats, number=number)) / number
+
+
+@contextlib.contextmanager
+def stages():
+    """After the block, the seconds that JAX spent on each stage in it, summed over threads."""
+    import jax
+
+    spans, found = collections.defaultdict(list), {}
+
+    def listen(event, *span, **_):
+        spans[event, threading.get_ident()].append(span)
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    yield found
+    jax.monitoring.unregister_event_time_span_listener(listen)
+    for stage, word in {"tracing": "trace", "lowering": "mlir", "compiling": "backend"}.items():
+        found[stage] = sum(_covered(each) for (event, _), each in spans.items() if word in event)
+
+
+def _covered(spans):
+    """The length of the union of intervals, since traces nest."""
+    total = latest = 0
+    for start, end in sorted(spans):
+        total, latest = total + max(end - max(start, latest), 0), max(end, latest)
+    return total
 
 
 def in_fresh_process(function, *args):

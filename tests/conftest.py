@@ -1,3 +1,8 @@
+import json
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -16,3 +21,22 @@ def reference():
     if not folder.is_dir():
         pytest.skip("the reference data (../shared/reference) are not beside this checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def two_processes():
+    """Run a script twice, with an address on loopback and a rank, for its last line of JSON."""
+
+    def run(script, *arguments, devices=1):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+        commands = ([sys.executable, script, address, rank, *arguments] for rank in "01")
+        processes = [subprocess.Popen(c, env=environment, stdout=subprocess.PIPE) for c in commands]
+        try:
+            return [json.loads(p.communicate(timeout=400)[0].splitlines()[-1]) for p in processes]
+        finally:
+            for process in processes:
+                process.kill()
+
+    return run

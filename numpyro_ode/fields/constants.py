@@ -2,27 +2,24 @@
 
 import functools
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from numpyro_ode.recent import Recent
+
 _REMEMBERED = 16
 
 
 def remembered[T](function: Callable[..., T]) -> Callable[..., T]:
     """Cache by the content of arrays, since a model builds its fields anew in every trace."""
-    results: OrderedDict[Hashable, T] = OrderedDict()
+    results: Recent[T] = Recent(_REMEMBERED)
 
     @functools.wraps(function)
     def recall(*args: Any) -> T:
-        key = _content(args)
-        result = results[key] = results.pop(key) if key in results else function(*args)
-        if len(results) > _REMEMBERED:
-            results.popitem(last=False)
-        return result
+        return results.get(_content(args), lambda: function(*args))
 
     return recall
 

@@ -13,7 +13,7 @@ from scipy import sparse
 from numpyro_ode import linalg
 from numpyro_ode.fields.constants import remembered
 from numpyro_ode.fields.subspace import Normals
-from numpyro_ode.linalg.indexing import add_at, take
+from numpyro_ode.indexing import add_at, gather
 from numpyro_ode.linalg.operator import Factors, Vector
 
 type Weights = Float[Any, " matrices"]
@@ -45,12 +45,12 @@ class Precision:
 
     def mv(self, weights: Weights, x: Vector) -> Vector:
         diagonal, links = self._entries(weights, x.dtype)
-        product = add_at(diagonal * x, self._rows, links * take(x, self._columns))
-        return add_at(product, self._columns, links * take(x, self._rows))
+        product = add_at(diagonal * x, self._rows, links * gather(x, self._columns))
+        return add_at(product, self._columns, links * gather(x, self._rows))
 
     def quadratic(self, weights: Weights, x: Vector) -> Float[Array, ""]:
         diagonal, links = self._entries(weights, x.dtype)
-        across = jnp.sum(links * take(x, self._rows) * take(x, self._columns))
+        across = jnp.sum(links * gather(x, self._rows) * gather(x, self._columns))
         return jnp.sum(diagonal * x**2) + 2 * across
 
     def matrix(self, weights: Float[Array, " matrices"]) -> linalg.Symmetric:

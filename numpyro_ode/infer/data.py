@@ -1,5 +1,6 @@
 """A model's arguments, split into values to trace and structure to keep concrete."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ class Data:
     """Keyword arguments for a model. Floats become float64, and are traced if `traced` is set."""
 
     def __init__(self, model: Callable, data: Any, *, traced: bool = True) -> None:
+        if not callable(model):
+            raise TypeError(f"`model` must be a function, but it is a {type(model).__name__}.")
         if data is None:
             data = {}
         elif hasattr(data, "columns"):
@@ -32,6 +35,14 @@ class Data:
         replaced = {} if floats is None else dict(zip(self._traced, floats, strict=True))
         leaves = (replaced.get(i, leaf) for i, leaf in enumerate(self._leaves))
         return jax.tree.unflatten(self._tree, leaves)
+
+
+def with_traced_floats[T](model: Callable, data: Any, trace: Callable[[Data], T]) -> T:
+    """`trace` of the data, whose floats are traced unless the model needs their values."""
+    with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return trace(Data(model, data))
+    # The model hands them to NumPy or Python, as NumPyro's own `MCMC` allows.
+    return trace(Data(model, data, traced=False))
 
 
 def _is_float(leaf: Any) -> bool:

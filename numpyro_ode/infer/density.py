@@ -11,13 +11,17 @@ from jaxtyping import Array, Float, Int
 from numpyro import handlers
 
 from numpyro_ode.infer import runs
-from numpyro_ode.infer.data import Data
+from numpyro_ode.infer.data import Data, with_traced_floats
+from numpyro_ode.infer.failures import bit_masks
 from numpyro_ode.infer.latents import with_latents
-from numpyro_ode.infer.layout import Layout, in_words
+from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.programs import compile_in_background, programs_of
+from numpyro_ode.infer.tables import warn_of_ignored_censoring
 from numpyro_ode.infer.warn import warn
+from numpyro_ode.infer.workers import require_same
 from numpyro_ode.sites.fingerprint import fingerprint
 from numpyro_ode.sites.marginalize import Marginal
+from numpyro_ode.words import in_words
 
 # The shape of a key's data, which NumPy can make with no compilation.
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -26,8 +30,8 @@ KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 class Point(NamedTuple):
     """The density at a position: minus infinity, with no gradient, where anything failed.
 
-    `failures` has an entry for each guard, in which bit `status` is set if that status occurred.
-    `inner` is the mode of a marginal model's latents, where an evaluator has found it.
+    `failures` has a bit mask for each guard. `inner` is the mode of a marginal model's latents,
+    where an evaluator has found it.
     """
 
     position: Float[Any, " size"]
@@ -57,20 +61,13 @@ class Density:
     whole: Layout
 
     def __init__(self, model: Callable, data: Any, *, exact: bool = False) -> None:
-        if not callable(model):
-            raise TypeError(f"`model` must be a function, but it is a {type(model).__name__}.")
         self.data = Data(model, data)
         self.marginal = (
             model.prepared(**self.data.arguments()) if isinstance(model, Marginal) else None
         )
         self.model = model.model if isinstance(model, Marginal) else model
         self.exact = exact and self.marginal is not None
-        try:
-            prior = self._trace_prior()
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            # The model hands float data to NumPy or Python, as NumPyro's own `MCMC` allows.
-            self.data = Data(model, data, traced=False)
-            prior = self._trace_prior()
+        prior = with_traced_floats(model, data, self._trace_prior)
         if not self.whole.size:
             raise ValueError("The model has no unknowns: every `sample` site in it is observed.")
         if params := self.whole.names("param"):
@@ -79,6 +76,8 @@ class Density:
                 "estimate one, sample it from a prior, which may be `ImproperUniform`."
             )
         self.fingerprint = (repr((self.layout, self.whole)), fingerprint(prior.jaxpr))
+        require_same([*self.fingerprint, *self.data.floats], "another model or other data")
+        warn_of_ignored_censoring(self.model, self.data)
         self._programs = programs_of(self.model, self.fingerprint)
         self.guards = self.layout.names("guard")
         self.position = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
@@ -182,11 +181,9 @@ class Density:
         return {name: np.array(values[name]) for name in self.whole.names("observed")}
 
     def failures(self, score: runs.Score) -> Int[Array, " guards"]:
-        """The statuses of each guard as one bit mask, as in `Point`."""
-        masks = [jnp.ravel((1 << score.statuses.get(name, 0)) & ~1) for name in self.guards]
-        return jnp.array([jnp.bitwise_or.reduce(mask) for mask in masks], jnp.int32)
+        return bit_masks(score.statuses.get(name, 0) for name in self.guards)
 
-    def _trace_prior(self) -> jax.stages.Traced:
+    def _trace_prior(self, data: Data) -> jax.stages.Traced:
         def prior(key: Array, floats: list) -> tuple[Array, dict, dict]:
             key = jax.random.wrap_key_data(key, impl="threefry2x32")
             self.whole, whole = self.layout, drawn = runs.draw_prior(self.original(floats), key)
@@ -195,7 +192,7 @@ class Density:
             position = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, drawn.free.values())])
             return position, drawn.locations_and_scales, whole.observed
 
-        self.floats = self.data.floats
+        self.data, self.floats = data, data.floats
         if self.marginal:  # NaN stands for the marginal model's own start.
             self.floats = [*self.floats, np.full(self.marginal.structure.size, np.nan)]
         return jax.jit(prior).trace(KEY, self.floats)

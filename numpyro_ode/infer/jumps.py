@@ -12,32 +12,29 @@ import jax
 import numpy as np
 
 from numpyro_ode.infer import runs
-from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import Density, Evaluate
-from numpyro_ode.infer.effects import Effects
-from numpyro_ode.infer.layout import in_words
-from numpyro_ode.infer.programs import in_threads
-from numpyro_ode.infer.starts import find_starts
+from numpyro_ode.infer.starts import Space, find_starts
+from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.ode.tightening import tightened
+from numpyro_ode.recent import Recent
 from numpyro_ode.sites.odeint import watching_for_jumps
+from numpyro_ode.words import in_words
 
 _POINTS = 4
 # In units of each unknown's scale.
 _STEPS = 0.2 / 3.0 ** np.arange(8)
 _AGREEMENT = 0.01
-_REMEMBERED = 64
-_smooth: dict[Any, None] = {}
+_suspects: Recent[list[str]] = Recent(64)
 
 
 def check_jumps(density: Density, init: Mapping[str, Any] | None) -> None:
     """Raise if the gradient misses the effect of any unknown on the time of a jump."""
-    if not (sites := _suspect_sites(density)):
+    if not (sites := _suspects.get(density.fingerprint, lambda: _suspect_sites(density))):
         return
     if density.marginal:  # A wrong gradient would already derail the search for the latents.
         density = Density(density.model, density.data.arguments())
     evaluate, rng = density.evaluator(), np.random.default_rng(0)
-    plain = Coordinates.non_centred(density, Effects())
-    points, scale = find_starts(plain, evaluate, _POINTS, init, rng)
+    points, scale = find_starts(Space(density), evaluate, _POINTS, init, rng)
     lines = []
     for point, (name, entries) in itertools.product(points, density.layout.entries().items()):
         direction = np.zeros(len(scale))
@@ -67,7 +64,7 @@ def check_jumps(density: Density, init: Mapping[str, Any] | None) -> None:
 
 
 def _suspect_sites(density: Density) -> list[str]:
-    if not density.whole.names("guard") or density.fingerprint in _smooth:
+    if not density.whole.names("guard"):
         return []
 
     def run(floats: list) -> None:
@@ -75,10 +72,6 @@ def _suspect_sites(density: Density) -> list[str]:
 
     with watching_for_jumps() as sites:
         jax.eval_shape(run, density.floats)
-    if not sites:
-        if len(_smooth) >= _REMEMBERED:
-            _smooth.clear()
-        _smooth[density.fingerprint] = None
     return list(dict.fromkeys(sites))
 
 

@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
-from numpyro_ode.infer import checks
-from numpyro_ode.infer.coordinates import Coordinates
+from numpyro_ode.infer.arguments import (
+    check_approximation,
+    check_result_size,
+)
 from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.effects import Effects
-from numpyro_ode.infer.importance import FEWEST_DRAWS, smoothed_weights
+from numpyro_ode.infer.failures import warn_of_failures
+from numpyro_ode.infer.importance import smoothed_weights
 from numpyro_ode.infer.jumps import check_jumps
 from numpyro_ode.infer.latents import Placement, judge_latents
 from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, Records, prepare_report
-from numpyro_ode.infer.search import Peak, survey
-from numpyro_ode.infer.starts import count_starts, find_starts
+from numpyro_ode.infer.search import Peak, survey, warn_of_modes
+from numpyro_ode.infer.starts import Space, count_starts, find_starts
 from numpyro_ode.infer.warn import collected_warnings, warn
 
 if TYPE_CHECKING:
@@ -62,8 +64,7 @@ def laplace(
         in the sites' own units, and `gaussian`, with the unconstrained `mode` and `covariance`.
         Its `attrs` include `log_evidence` and `pareto_k`.
     """
-    checks.check_counts(seed=(seed, 0), starts=(1 if starts is None else starts, 1))
-    checks.check_counts(draws=(draws, FEWEST_DRAWS if draws else 0))
+    check_approximation(seed, draws, starts)
     rng = np.random.default_rng(seed)
 
     with computing(), collected_warnings() as warnings, Progress(progress) as bar:
@@ -77,18 +78,12 @@ def laplace(
             )
         evaluate = density.evaluator(jacobian=bool(jacobian))
         recorder = Recorder(density, dims, coords, omit)
-        checks.check_result_size(max(draws, 2 * layout.size), recorder.width)
+        check_result_size(max(draws, 2 * layout.size), recorder.width)
         prepare_report()
         check_jumps(density, init)
 
         bar.stage("search")
-        points = find_starts(
-            Coordinates.non_centred(density, Effects()),
-            evaluate,
-            count_starts(density, starts),
-            init,
-            rng,
-        )
+        points = find_starts(Space(density), evaluate, count_starts(density, starts), init, rng)
         found = survey(evaluate, points, precise=True)
         if found.stray and not found.modes:
             _refuse(layout, found.stray, points.scale)
@@ -100,7 +95,7 @@ def laplace(
                 f"{_culprits(layout, found.stray, points.scale)}. Use priors that rule that out, "
                 "or integrate any random effects out with `marginalize`."
             )
-        checks.warn_of_modes(layout, found, "The Gaussian covers only one.")
+        warn_of_modes(layout, found, "The Gaussian covers only one.")
         # An estimate is the highest mode. A posterior's main mode is the heaviest.
         highest = max(found.modes, key=lambda mode: mode.point.log_density)
         mode = found.modes[0] if jacobian else highest
@@ -180,7 +175,7 @@ def _draw(
     failures = records.failures.copy()
     unknowns = records.posterior.keys() & density.layout.shapes if failures.any() else ()
     failed = {name: records.posterior[name].copy() for name in unknowns}
-    checks.warn_of_failures(density, failures, "draws from the Gaussian, which were drawn again")
+    warn_of_failures(density.guards, failures, "draws from the Gaussian, which were drawn again")
     if lost := np.sum(~np.isfinite(records.log_density) & ~failures.any(axis=-1)):
         warn(f"The model has no density at {lost} of {count} draws, which were drawn again.")
     for _ in range(100):

@@ -1,8 +1,6 @@
 """What sites a model has, and where its unknowns lie in one flat, unconstrained vector."""
 
-import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,8 +9,10 @@ import numpy as np
 from numpyro.distributions import Distribution, Unit, constraints
 from numpyro.distributions.transforms import Transform
 
+from numpyro_ode.indexing import unpack
 from numpyro_ode.sites.failure import is_guard
 from numpyro_ode.sites.marginalize import coordinates
+from numpyro_ode.words import describe, label
 
 type Kind = Literal["latent", "observed", "deterministic", "factor", "guard", "param"]
 
@@ -92,11 +92,7 @@ class Layout:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
     def unflatten(self, position: Any) -> dict[str, Any]:
-        ends = itertools.accumulate(map(math.prod, self.shapes.values()))
-        return {
-            name: position[end - math.prod(shape) : end].reshape(shape)
-            for (name, shape), end in zip(self.shapes.items(), ends, strict=True)
-        }
+        return dict(zip(self.shapes, unpack(position, self.shapes.values()), strict=True))
 
     def entries(self) -> dict[str, np.ndarray]:
         """Where each unknown's entries lie in a position."""
@@ -110,17 +106,4 @@ class Layout:
 
     def describe(self, chosen: np.ndarray) -> str:
         """The entries that a mask over a position picks, in words."""
-        return in_words(itertools.compress(self.labels(), chosen))
-
-
-def label(name: str, index: Iterable[int]) -> str:
-    subscript = ", ".join(map(str, index))
-    return f"{name}[{subscript}]" if subscript else name
-
-
-def in_words(names: Iterable[str], most: int = 6) -> str:
-    """A list such as "a, b and c", cut short after `most` names."""
-    words = list(names)
-    if len(words) > most + 1:
-        words[most:] = [f"{len(words) - most} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+        return describe(self.unflatten(chosen))

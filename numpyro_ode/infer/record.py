@@ -11,12 +11,13 @@ from jaxtyping import Array
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.density import KEY, Density, random_keys
+from numpyro_ode.infer.failures import failure_stats
 from numpyro_ode.infer.latents import NOISE, Placement, place_latents
 from numpyro_ode.infer.layout import Kind
-from numpyro_ode.infer.programs import CORES, Table, fill_rows, first_rows, in_threads
-from numpyro_ode.infer.subjects import id_group, subject_ids, with_subjects
+from numpyro_ode.infer.rows import Table, fill_rows, first_rows
+from numpyro_ode.infer.tables import id_group, subject_ids, with_subjects
+from numpyro_ode.infer.workers import CORES, in_threads
 from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, label_axes
-from numpyro_ode.status import Status
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -209,15 +210,6 @@ class Recorder:
         return Records(
             **groups, log_density=log_density, failures=density.failures(score), latents=stats
         )
-
-
-def failure_stats(masks: np.ndarray) -> dict[str, tuple]:
-    """The variables that say which causes occurred in each draw, from a mask for each guard."""
-    masks = np.bitwise_or.reduce(masks, axis=-1)
-    causes = [status for status in Status if status]
-    counts = np.stack([masks >> status & 1 for status in causes], axis=-1).astype(np.int8)
-    names = [status.name for status in causes]
-    return {"failures": ([*SAMPLE_DIMS, "cause"], counts), "cause": ("cause", names)}
 
 
 def _has_bad_latents(records: Records) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numpyro_ode.infer.subjects import ID
+from numpyro_ode.infer.tables import ID
 from numpyro_ode.report.labels import SAMPLE_DIMS, stored_name
 
 if TYPE_CHECKING:

@@ -21,6 +21,8 @@ from numpyro.infer.util import compute_log_probs
 from numpyro_ode.infer.layout import Layout, Site, kind_of, transform_of
 from numpyro_ode.infer.warn import warn
 from numpyro_ode.sites.marginalize import Conditional, conditional_of
+from numpyro_ode.sites.marginalize.coordinates import step_of
+from numpyro_ode.sites.marginalize.survey import check_plate
 
 
 class Score(NamedTuple):
@@ -51,11 +53,8 @@ def draw_prior(
     """
 
     def draw(site: dict[str, Any]) -> Array | None:
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ValueError(
-                f"Plate '{site['name']}' subsamples, which makes the density random. "
-                "Remove its `subsample_size`."
-            )
+        if site["type"] == "plate":
+            check_plate(site)
         if kind_of(site) == "observed":
             _check_data(site)
         if kind_of(site) != "latent" or site["value"] is not None:
@@ -196,13 +195,13 @@ def _constrain(free: dict[str, Array], site: dict[str, Any]) -> Array | None:
         return None
     value = free[site["name"]]
     # Inside NumPyro's `scan` a site is one step of the whole, and its bounds may vary by step.
-    step = site["infer"].get("_scan_current_index")
+    step = step_of(site)
     return transform_of(site)(value if step is None else value[step])
 
 
 def _location_and_scale(site: dict[str, Any]) -> tuple[Array, Array] | None:
     """Of each entry of a latent site's unconstrained value, if its prior has them."""
-    if "_scan_current_index" in site["infer"]:
+    if step_of(site) is not None:
         return None
     prior = site["fn"]
     while isinstance(prior, dist.Independent | dist.ExpandedDistribution):

@@ -7,8 +7,11 @@ import numpy as np
 
 from numpyro_ode.infer.climb import climb
 from numpyro_ode.infer.density import Evaluate, Point
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.starts import Starts
+from numpyro_ode.infer.warn import warn
+from numpyro_ode.infer.workers import in_threads, on_all_hosts
+from numpyro_ode.words import in_words
 
 # The step of the differences that give the curvature, in standard deviations.
 _STEP = 0.01
@@ -61,7 +64,7 @@ class Survey(NamedTuple):
 def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
     """Climb from every start, and examine the distinct ends that are high enough to matter."""
     climb_roughly = functools.partial(climb, evaluate, factor=starts.scale, gain=0.02, steps=150)
-    climbs = zip(starts.points, in_threads(climb_roughly, starts.points), strict=True)
+    climbs = zip(starts.points, on_all_hosts(climb_roughly, starts.points), strict=True)
     ranked = sorted(climbs, key=lambda pair: -pair[1].log_density)
     if not precise and len(starts.scale) > _LARGEST_EXAMINED:
         return Survey([], np.zeros(0), None, [start for start, _ in ranked])
@@ -103,6 +106,19 @@ def survey(evaluate: Evaluate, starts: Starts, *, precise: bool) -> Survey:
     return Survey([modes[i] for i in order], shares[order], stray, unsettled)
 
 
+def warn_of_modes(layout: Layout, found: Survey, consequence: str) -> None:
+    if len(found.modes) > 1:
+        first, second = found.modes[:2]
+        gaps = np.abs(first.point.position - second.point.position)
+        gaps /= np.linalg.norm(first.factor, axis=1)
+        shares = in_words(f"{share:.0%}" for share in found.shares)
+        warn(
+            f"The posterior has at least {len(found.modes)} modes, with about {shares} of the "
+            f"mass. They differ in {layout.describe(gaps >= min(gaps.max(), 2))}. {consequence} "
+            "Order or constrain the parameters, or use priors that rule out the unwanted modes."
+        )
+
+
 def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: bool) -> Peak:
     """Measure the curvature, climb on in the coordinates that it whitens, and repeat until level.
 
@@ -113,7 +129,9 @@ def examine(evaluate: Evaluate, point: Point, scale: np.ndarray, *, precise: boo
     for attempt in range(8 if precise else 3):
         bend = functools.partial(_bend, evaluate, point, central=attempt > 0)
         with np.errstate(all="ignore"):
-            hessian = np.reshape(in_threads(bend, _STEP * factor.T), factor.shape) @ factor / _STEP
+            hessian = (
+                np.reshape(on_all_hosts(bend, _STEP * factor.T), factor.shape) @ factor / _STEP
+            )
         hessian = np.nan_to_num(hessian, posinf=0, neginf=0)
         curvatures, axes = np.linalg.eigh(hessian / 2 + hessian.T / 2)
         factor = factor @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-8))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.linalg.indexing import take
+from numpyro_ode.indexing import gather, put, take
 
 
 class Columns(NamedTuple):
@@ -33,11 +33,11 @@ class Factor(NamedTuple):
 
 def eliminate(columns: Columns, storage: Array) -> tuple[Array, Factor]:
     def update(x: Array, target: Array, a: Array, b: Array, pivot: Array) -> Array:
-        return _add(x, target, -_get(x, a) * _get(x, b) / _get(x, pivot))
+        return _add(x, target, -take(x, a) * take(x, b) / take(x, pivot))
 
     storage = _loop(update, storage, columns.updates)
-    pivots = take(storage, columns.pivots)
-    unit = storage[: len(columns.owners)] / take(pivots, columns.owners)
+    pivots = gather(storage, columns.pivots)
+    unit = storage[: len(columns.owners)] / gather(pivots, columns.owners)
     return storage, Factor(jnp.where(pivots > 0, lax.rsqrt(pivots), jnp.nan), unit)
 
 
@@ -45,7 +45,7 @@ def forward(columns: Columns, factor: Factor, x: Array) -> tuple[Array, Array]:
     """The right-hand side that remains, and the solution on these columns."""
 
     def substitute(x: Array, entry: Array, row: Array, column: Array) -> Array:
-        return _add(x, row, -_get(factor.unit, entry) * _get(x, column))
+        return _add(x, row, -take(factor.unit, entry) * take(x, column))
 
     x = _loop(substitute, x, columns.below)
     return x, factor.scale * x[: len(factor.scale)]
@@ -53,7 +53,7 @@ def forward(columns: Columns, factor: Factor, x: Array) -> tuple[Array, Array]:
 
 def backward(columns: Columns, factor: Factor, x: Array) -> Array:
     def substitute(x: Array, entry: Array, row: Array, column: Array) -> Array:
-        return _add(x, column, -_get(factor.unit, entry) * _get(x, row))
+        return _add(x, column, -take(factor.unit, entry) * take(x, row))
 
     count = len(factor.scale)
     x = jnp.concatenate([factor.scale * x[:count], x[count:]])
@@ -65,14 +65,14 @@ def invert(columns: Columns, factor: Factor, storage: Array) -> Array:
 
     def update(x: Array, target: Array, a: Array, b: Array, pivot: Array) -> Array:
         # Fused into each of its uses, this read would make XLA copy all the storage.
-        later = lax.optimization_barrier(_get(x, target) * jnp.where(a == b, 0.5, 1))
-        first, second = _get(factor.unit, a), _get(factor.unit, b)
+        later = lax.optimization_barrier(take(x, target) * jnp.where(a == b, 0.5, 1))
+        first, second = take(factor.unit, a), take(factor.unit, b)
         x = _add(_add(x, a, -later * second), b, -later * first)
         return _add(x, pivot, 2 * later * first * second)
 
     stored = len(columns.owners)
     is_pivot = np.isin(np.arange(stored), columns.pivots)
-    start = jnp.where(is_pivot, take(factor.scale, columns.owners) ** 2, 0)
+    start = jnp.where(is_pivot, gather(factor.scale, columns.owners) ** 2, 0)
     return _loop(update, jnp.concatenate([start, storage[stored:]]), columns.updates, reverse=True)
 
 
@@ -82,10 +82,5 @@ def _loop(step: Callable[..., Array], x: Array, table: np.ndarray, reverse: bool
     return lax.scan(lambda x, row: (step(x, *row), None), x, tuple(table.T), reverse=reverse)[0]
 
 
-def _get(x: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
-
-
 def _add(x: Array, index: Array, amount: Array) -> Array:
-    value = _get(x, index) + amount
-    return lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
+    return put(x, index, take(x, index) + amount)

@@ -5,7 +5,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from numpyro_ode.linalg.indexing import take
+from numpyro_ode.indexing import gather
 from numpyro_ode.linalg.operator import Entries, Factors, Structure, Vector
 
 
@@ -77,8 +77,8 @@ class Reordered(Structure):
         return self.base.selected_inverse(factors)
 
     def _to_base(self, x: Array) -> Array:
-        x = take(x, self._rows)
+        x = gather(x, self._rows)
         return x if self.base.size == self.size else jnp.where(self._is_padding, 0, x)
 
     def _from_base(self, x: Array) -> Array:
-        return take(x, self._slots)
+        return gather(x, self._slots)

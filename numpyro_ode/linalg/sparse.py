@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 from scipy import sparse
 
+from numpyro_ode.indexing import add_at, gather
 from numpyro_ode.linalg import columns, triangular
 from numpyro_ode.linalg.colouring import colour_symmetric
 from numpyro_ode.linalg.elimination import Stage, plan_elimination
-from numpyro_ode.linalg.indexing import add_at, take
 from numpyro_ode.linalg.operator import Structure, Vector
 
 # For each stage: the root on each panel's pivots, and the transpose of L's rows below them.
@@ -49,14 +49,14 @@ class Sparse(Structure):
         return (self._colours == jnp.arange(self._colours.max() + 1)[:, None]).astype(dtype)
 
     def unpack(self, products: Array) -> Array:
-        return take(products.ravel(), self._sources)
+        return gather(products.ravel(), self._sources)
 
     def mv(self, entries: Array, x: Vector) -> Vector:
-        products = entries * take(x, self._columns)
+        products = entries * gather(x, self._columns)
         return add_at(jnp.zeros(self.size, products.dtype), self._rows, products)
 
     def diagonal(self, entries: Array) -> Vector:
-        return take(entries, self._diagonal)
+        return gather(entries, self._diagonal)
 
     def shift(self, entries: Array, amount: Vector) -> Array:
         return add_at(entries, self._diagonal, amount)
@@ -68,7 +68,7 @@ class Sparse(Structure):
         sources = np.full(plan.storage, len(entries), np.int32)
         sources[plan.pivots] += 1
         sources[plan.positions[lower]] = lower
-        storage = take(jnp.append(entries, np.array([0, 1], entries.dtype)), sources)
+        storage = gather(jnp.append(entries, np.array([0, 1], entries.dtype)), sources)
         storage, first = columns.eliminate(plan.columns, storage)
         factors = []
         for stage in plan.stages:
@@ -85,24 +85,24 @@ class Sparse(Structure):
         for stage, panels in zip(self._plan.stages, factors[1], strict=True):
             x, part = _sweep(_forward, stage, x, stage.rows, panels)
             solved.append(part.ravel())
-        return take(jnp.concatenate(solved), self._plan.slots)
+        return gather(jnp.concatenate(solved), self._plan.slots)
 
     def backward(self, factors: _Factors, b: Vector) -> Vector:
         x = self._padded(b)
         for stage, panels in zip(self._plan.stages[::-1], factors[1][::-1], strict=True):
             x, _ = _sweep(_backward, stage, x, stage.rows, panels, reverse=True)
-        return take(columns.backward(self._plan.columns, factors[0], x), self._plan.slots)
+        return gather(columns.backward(self._plan.columns, factors[0], x), self._plan.slots)
 
     def selected_inverse(self, factors: _Factors) -> Array:
         storage = jnp.zeros(self._plan.storage, factors[0].scale.dtype)
         for stage, panels in zip(self._plan.stages[::-1], factors[1][::-1], strict=True):
             storage, _ = _sweep(_invert, stage, storage, stage.targets, panels, reverse=True)
-        return take(columns.invert(self._plan.columns, factors[0], storage), self._plan.positions)
+        return gather(columns.invert(self._plan.columns, factors[0], storage), self._plan.positions)
 
     def _padded(self, x: Vector) -> Array:
         sources = np.full(len(self._plan.pivots) + 1, self.size, np.int32)
         sources[self._plan.slots] = np.arange(self.size)
-        return take(jnp.pad(x, (0, 1)), sources)
+        return gather(jnp.pad(x, (0, 1)), sources)
 
 
 def _sweep(step: Any, stage: Stage, state: Array, *inputs: Any, reverse: bool = False) -> Any:
@@ -122,7 +122,7 @@ def _eliminate(stage: Stage, storage: Array, inputs: tuple) -> tuple[Array, _Pan
     below = triangular.forward(root, panels[:, stage.width :].mT)
     update = triangular.matmul(below.mT, below).reshape(batch, -1)
     lower = np.flatnonzero(np.tri(reach, dtype=bool)).astype(np.int32)
-    return add_at(storage, targets, -take(update, lower)), (root, below)
+    return add_at(storage, targets, -gather(update, lower)), (root, below)
 
 
 def _invert(stage: Stage, storage: Array, inputs: tuple) -> tuple[Array, None]:
@@ -130,7 +130,7 @@ def _invert(stage: Stage, storage: Array, inputs: tuple) -> tuple[Array, None]:
     step, targets, (root, below) = inputs
     index = np.arange(stage.rows.shape[-1], dtype=np.int32)
     high, low = np.maximum.outer(index, index), np.minimum.outer(index, index)
-    later = take(take(storage, targets), high * (high + 1) // 2 + low)
+    later = gather(gather(storage, targets), high * (high + 1) // 2 + low)
     weights = triangular.backward(root, below)
     side = -triangular.matmul(later, weights.mT)
     top = triangular.inverse(root) - triangular.matmul(weights, side)
@@ -154,5 +154,7 @@ def _forward(stage: Stage, x: Array, inputs: tuple) -> tuple[Array, Array]:
 def _backward(stage: Stage, x: Array, inputs: tuple) -> tuple[Array, None]:
     step, rows, (root, below) = inputs
     start, values = _pivot_values(stage, x, step)
-    solved = triangular.backward(root, values - triangular.matmul(below, take(x, rows)[..., None]))
+    solved = triangular.backward(
+        root, values - triangular.matmul(below, gather(x, rows)[..., None])
+    )
     return lax.dynamic_update_slice(x, lax.optimization_barrier(solved.ravel()), [start]), None

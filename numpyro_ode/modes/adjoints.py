@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from numpyro_ode.linalg import Structure
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.batching import call_in_chunks
 from numpyro_ode.modes.derivatives import (
     frozen,
@@ -21,7 +22,6 @@ from numpyro_ode.modes.derivatives import (
     with_derivative_of,
 )
 from numpyro_ode.modes.hessian import audit, exact_hessian
-from numpyro_ode.modes.quadratic import Vector
 from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity, replay, result_of
 from numpyro_ode.modes.truncated_loop import truncated_loop
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool
 
-type Vector = Float[Array, " size"]
+from numpyro_ode.linalg.operator import Vector
+
 type Matvec = Callable[[Vector], Vector]
 
 

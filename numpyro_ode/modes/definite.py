@@ -10,8 +10,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from numpyro_ode.linalg import Cholesky, Dense, Symmetric, from_diagonal, from_matrix
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.cg import Matvec, Vector
+from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.derivatives import frozen, partial_jvp
 from numpyro_ode.modes.estimate import Estimate, log_quadratures, map_vectors, signs
 from numpyro_ode.modes.matrix_free import column_scales

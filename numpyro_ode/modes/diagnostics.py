@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from matfree import stochtrace
 
-from numpyro_ode.modes.cg import Vector
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.definite import Definite, MatrixLike, as_operator, zeros_of
 from numpyro_ode.modes.estimate import Estimate, exact_diagonal, probe, signs
 from numpyro_ode.modes.gaussian import Laplace, as_floats

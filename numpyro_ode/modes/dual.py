@@ -17,8 +17,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.cg import Matvec, Vector
+from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.definite import Definite, MatrixLike, as_operator
 from numpyro_ode.modes.gaussian import as_floats
 from numpyro_ode.modes.matrix_free import linearise, looks_positive

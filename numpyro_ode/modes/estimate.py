@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 from matfree import decomp, stochtrace
 
-from numpyro_ode.modes.cg import Matvec, Vector
+from numpyro_ode.linalg.operator import Vector
+from numpyro_ode.modes.cg import Matvec
 
 _BATCH_ENTRIES = 2**20
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.quadratic import Context, Vector
+from numpyro_ode.modes.quadratic import Context
 
 
 class Forecast(NamedTuple):

@@ -9,6 +9,7 @@ import optimistix as optx
 from jax import lax
 from jaxtyping import Array, PyTree
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
 from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.cg import Matvec
@@ -22,7 +23,6 @@ from numpyro_ode.modes.quadratic import (
     Groups,
     PerGroup,
     Quadratic,
-    Vector,
 )
 from numpyro_ode.modes.solver import AbstractNewton, Problem
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from matfree import stochtrace
 
 from numpyro_ode.linalg import Structure
-from numpyro_ode.modes.cg import Vector
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.definite import (
     Definite,
     MatrixLike,

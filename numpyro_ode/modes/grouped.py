@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from numpyro_ode.linalg import Cholesky, Structure, Symmetric
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import search as loop
 from numpyro_ode.modes.derivatives import frozen, spoil_derivative, with_derivative_of
-from numpyro_ode.modes.quadratic import Groups, PerGroup, Structured, Vector
+from numpyro_ode.modes.quadratic import Groups, PerGroup, Structured
 from numpyro_ode.status import Status
 
 type Evaluate = Callable[[Vector], tuple[Float[Array, "*groups"], Vector, Symmetric]]

@@ -15,6 +15,7 @@ import optimistix as optx
 from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.derivatives import frozen
 from numpyro_ode.modes.forcing import Forecast
@@ -28,7 +29,6 @@ from numpyro_ode.modes.quadratic import (
     Groups,
     PerGroup,
     Quadratic,
-    Vector,
     generic_vector,
 )
 from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity, vouched

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
 from numpyro_ode.modes.batching import if_any
-from numpyro_ode.modes.cg import Vector
 
 type Matrix = Float[Array, "size size"]
 

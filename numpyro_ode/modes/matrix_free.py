@@ -8,8 +8,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
-from numpyro_ode.modes.cg import Matvec, Vector
+from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.quadratic import generic_vector
 
 type Residuals = Float[Array, " residuals"]

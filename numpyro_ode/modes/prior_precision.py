@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from numpyro_ode.linalg import Symmetric, from_diagonal, from_matrix
-from numpyro_ode.modes.cg import Vector
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.derivatives import frozen, implicit_root
 from numpyro_ode.modes.gaussian import Laplace
 from numpyro_ode.modes.grouped import newton

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from numpyro_ode.linalg import Cholesky, Structure, Symmetric
+from numpyro_ode.linalg.operator import Vector
 
-type Vector = Float[Array, " size"]
 type PerGroup = Float[Array, " groups"]
 type Flags = Bool[Array, " groups"]
 

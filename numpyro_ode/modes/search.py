@@ -13,16 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.batching import if_any
-from numpyro_ode.modes.quadratic import (
-    Context,
-    Direction,
-    Flags,
-    Groups,
-    PerGroup,
-    Quadratic,
-    Vector,
-)
+from numpyro_ode.modes.quadratic import Context, Direction, Flags, Groups, PerGroup, Quadratic
 from numpyro_ode.status import Status
 
 RUNNING = -1

@@ -16,17 +16,6 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 _ONE_CORE = 4096
 
 
-def take(array: ArrayLike, index: ArrayLike) -> Array:
-    """`array[index]`, with the index clamped to the array."""
-    return lax.dynamic_index_in_dim(
-        jnp.asarray(array), jnp.asarray(index), keepdims=False, allow_negative_indices=False
-    )
-
-
-def put(array: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-
-
 def combine(weights: Any, terms: Sequence[Array] | Array) -> Array:
     """The weighted sum over the first axis of `terms`."""
     return sum((weights[i] * terms[i] for i in range(1, len(terms))), weights[0] * terms[0])

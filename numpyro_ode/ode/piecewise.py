@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from numpyro_ode.ode.arrays import take
+from numpyro_ode.indexing import take
 from numpyro_ode.ode.inputs import as_array
 
 # Up to this many knots, comparing with all of them is faster than bisection.

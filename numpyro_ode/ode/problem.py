@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from numpyro_ode.indexing import put, take
 from numpyro_ode.ode import subjects
-from numpyro_ode.ode.arrays import lead, put, take
+from numpyro_ode.ode.arrays import lead
 from numpyro_ode.ode.control import Tolerance, keep_sign
 from numpyro_ode.ode.methods import Method
 from numpyro_ode.ode.rows import Rows

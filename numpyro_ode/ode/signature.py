@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from numpyro_ode.indexing import unpack
 from numpyro_ode.ode.inputs import as_array, cast
 from numpyro_ode.ode.switches import switch_times
 from numpyro_ode.ode.traced import Traced, trace
@@ -58,12 +59,7 @@ class Layout:
 
     def unravel(self, flat: Array) -> PyTree[Array]:
         """Unpack the last axis."""
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        leaves = [
-            flat[..., end - math.prod(shape) : end].reshape(flat.shape[:-1] + shape)
-            for end, shape in zip(ends, self.shapes, strict=True)
-        ]
-        return jax.tree.unflatten(self.tree, leaves)
+        return jax.tree.unflatten(self.tree, unpack(flat, self.shapes))
 
     def ravel(self, rates: PyTree[Array]) -> Array:
         """Pack what `rhs` returned."""

@@ -11,14 +11,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.ode.arrays import take
-from numpyro_ode.ode.dosing.events import Dosing
+from numpyro_ode.indexing import take
+from numpyro_ode.ode.dosing.events import Dosing, Params
 from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.traced import Traced
 
 # One subject's inputs: `t0`; the sorted times of its events, and which event each is; the breaks;
 # then the leaves of `y0`, of `args` and of the closure; and the doses.
-type Params = tuple[Array, ...]
 T0, EDGES, EVENTS, BREAKS, FIRST_LEAF = range(5)
 
 type Scalar = Float[Array, ""]

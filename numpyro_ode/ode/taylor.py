@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from numpyro_ode.indexing import gather
 from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.system import Params, Scalar, Segment, System
 from numpyro_ode.ode.tangent import Direction, Tangent, column_floor, unit_directions
@@ -69,7 +70,7 @@ class Taylor:
 
         blocks = [derivative([], [y[:, 0]], params)[:, None]]
         for tuples in self._tuples[1:]:
-            parts = [_pick(y, part) for part in self._parts(tuples).reshape(-1, len(tuples))[1:]]
+            parts = [gather(y, part) for part in self._parts(tuples).reshape(-1, len(tuples))[1:]]
             blocks.append(jax.vmap(column, -1, -1)(self._directions(tuples, params), parts))
         return jnp.concatenate(blocks, axis=1)
 
@@ -109,7 +110,7 @@ class Taylor:
             parents = np.array([self._column[entries[:-1]] for entries in tuples])
             last = np.array([1 + entries[-1] for entries in tuples])
             floors.append(
-                column_floor(size[:, own], _pick(scale, parents), _pick(size, last), peak[:, :1])
+                column_floor(size[:, own], gather(scale, parents), gather(size, last), peak[:, :1])
             )
             scale = jnp.concatenate([scale, jnp.maximum(size[:, own], floors[-1])], axis=1)
         return jnp.concatenate(floors, axis=1)
@@ -129,7 +130,7 @@ class Taylor:
 
             parts = self._parts(tuples)
             blocks.append(
-                jax.vmap(column, -1, -1)(directions, *(_pick(array, parts) for array in arrays))
+                jax.vmap(column, -1, -1)(directions, *(gather(array, parts) for array in arrays))
             )
         return jnp.concatenate(blocks, axis=1)
 
@@ -148,7 +149,3 @@ class Taylor:
             [self._column[tuple(itertools.compress(own, mask))] for own in tuples] for mask in masks
         ]
         return np.array(table, np.int32).reshape(*[2] * order, len(tuples))
-
-
-def _pick(array: Array, columns: Int[np.ndarray, "..."]) -> Array:
-    return array.at[:, columns].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -50,6 +50,11 @@ def is_guard(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and bool(site.get("infer", {}).get("is_guard"))
 
 
+def guarded_name(guard: str) -> str:
+    """The name of the site that a guard stands for."""
+    return guard.removesuffix("_status")
+
+
 def guarded_site(name: str, value: PyTree[Array], status: Int[Array, "..."]) -> PyTree[Array]:
     """Record `value`, which is NaN wherever it failed, with its guard, and hand it to the model.
 

@@ -30,8 +30,7 @@ def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
             for part in item:
                 visit(part)
         elif hasattr(item, "__array__") and not isinstance(item, type):
-            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(item) if is_key else item)
+            array = plain_array(item)
             digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         elif isinstance(item, int | float | complex | str | np.dtype | None):
             digest.update(f"{item!r},".encode())
@@ -44,3 +43,11 @@ def fingerprint(jaxpr: core.ClosedJaxpr) -> str:
         visit([*equation.invars, *equation.params.values(), *equation.outvars])
     visit(jaxpr.outvars)
     return digest.hexdigest()
+
+
+def plain_array(value: Any) -> np.ndarray:
+    """The numbers in an array, or in a random key."""
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.prng_key
+    )
+    return np.asarray(jax.random.key_data(value) if is_key else value)

@@ -1,8 +1,6 @@
 """The same density and gradient, however the subjects are shared out."""
 
 import json
-import socket
-import subprocess
 import sys
 
 import jax
@@ -47,20 +45,8 @@ def test_subjects_run_as_a_batch_on_an_accelerator(monkeypatch, mode):
     assert_allclose(*densities(5, mode), rtol=1e-4)
 
 
-def test_two_processes_share_the_subjects():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = str(server.getsockname()[1])
-    command = [sys.executable, __file__, port]
-    workers = [
-        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"
-    ]
-    try:
-        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    for output in outputs:
-        shared, results = json.loads(output.splitlines()[-1])
+def test_two_processes_share_the_subjects(two_processes):
+    for shared, results in two_processes(__file__):
         assert shared
         for solved, exact in results:
             assert_allclose(solved, exact, rtol=1e-4)
@@ -68,7 +54,7 @@ def test_two_processes_share_the_subjects():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    address = f"127.0.0.1:{sys.argv[1]}"
+    address = sys.argv[1]
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
     with jax.set_mesh(jax.make_mesh((2,), ("subjects",))):
         program = jax.make_jaxpr(

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from numpyro_ode.infer.density import Evaluate, Point
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.workers import on_all_hosts
 
 type Rows = Float[np.ndarray, "... size"]
 
@@ -55,7 +55,7 @@ def _bend(u: Rows) -> Rows:
 def signed_roots(evaluate: Evaluate, origin: Point, directions: np.ndarray) -> np.ndarray:
     """Where a standard normal falls as far as the density does, two steps along each column."""
     positions = origin.position + _REACH * np.vstack([-directions.T, directions.T])
-    points = in_threads(lambda position: evaluate(position, origin), positions)
+    points = on_all_hosts(lambda position: evaluate(position, origin), positions)
     drops = origin.log_density - np.array([point.log_density for point in points])
     return np.sqrt(np.clip(2 * drops, 0.5, 16)).reshape(2, -1) * [[-1], [1]]
 

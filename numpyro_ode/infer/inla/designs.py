@@ -10,8 +10,8 @@ from numpyro_ode.infer.density import Evaluate, Point
 from numpyro_ode.infer.inla.axes import Axes, Rows, least_gaussian_first
 from numpyro_ode.infer.inla.cubature import central_composite, evenly, thinned
 from numpyro_ode.infer.inla.lattice import Mesh, explore
-from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.search import Peak
+from numpyro_ode.infer.workers import on_all_hosts
 
 # From points in the unit cube to positions, and the log density of these.
 type Quantiles = Callable[[Rows], tuple[Rows, np.ndarray]]
@@ -133,7 +133,7 @@ def _compare(
 ) -> tuple[list[Point], np.ndarray]:
     positions, log_densities = quantiles(uniforms)
     starts = [known[i] for i in nearest(peak, known, positions)]
-    points = in_threads(lambda job: evaluate(*job), zip(positions, starts, strict=True))
+    points = on_all_hosts(lambda job: evaluate(*job), zip(positions, starts, strict=True))
     return points, np.array([point.log_density for point in points]) - log_densities
 
 

@@ -9,8 +9,8 @@ from numpyro_ode.infer.inla.cubature import far_apart
 from numpyro_ode.infer.inla.designs import Design, nearest, whitened
 from numpyro_ode.infer.inla.nodes import Expand, Node
 from numpyro_ode.infer.inla.transport import Transport
-from numpyro_ode.infer.programs import in_threads
 from numpyro_ode.infer.search import Peak
+from numpyro_ode.infer.workers import in_threads
 
 _FIRST_NEW_NODES, _GROWTH = 6, 4
 _REDRAWS = 30

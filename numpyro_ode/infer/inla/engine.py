@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from numpyro_ode.infer import checks
-from numpyro_ode.infer.coordinates import Coordinates
+from numpyro_ode.infer.arguments import (
+    check_approximation,
+    check_result_size,
+)
 from numpyro_ode.infer.density import Density, Evaluate, Point
-from numpyro_ode.infer.effects import Effects
-from numpyro_ode.infer.importance import FEWEST_DRAWS
+from numpyro_ode.infer.failures import warn_of_failures
 from numpyro_ode.infer.inla import designs, held_out, quality
 from numpyro_ode.infer.inla.draws import Draws, Tools
 from numpyro_ode.infer.inla.lattice import Endless
@@ -20,12 +21,13 @@ from numpyro_ode.infer.inla.skewness import colours_of, sds_of, skewnesses
 from numpyro_ode.infer.inla.summary import STATISTICS, Summariser
 from numpyro_ode.infer.inla.transport import Transport
 from numpyro_ode.infer.jumps import check_jumps
-from numpyro_ode.infer.programs import computing, in_threads
+from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
 from numpyro_ode.infer.search import Peak, survey
-from numpyro_ode.infer.starts import find_starts
+from numpyro_ode.infer.starts import Space, find_starts
 from numpyro_ode.infer.warn import collected_warnings
+from numpyro_ode.infer.workers import from_all_hosts, on_all_hosts
 from numpyro_ode.linalg import Structure
 from numpyro_ode.report.labels import stored_name
 from numpyro_ode.sites.marginalize import Marginal
@@ -82,8 +84,7 @@ def inla(
         )
     if design not in ("auto", *_DESIGNS):
         raise ValueError(f'`design` must be "auto", "grid", "ccd" or "eb", but it is {design!r}.')
-    checks.check_counts(seed=(seed, 0), starts=(1 if starts is None else starts, 1))
-    checks.check_counts(draws=(draws, FEWEST_DRAWS if draws else 0))
+    check_approximation(seed, draws, starts)
     rng = np.random.default_rng(seed)
 
     with computing(), collected_warnings() as warnings, Progress(progress) as bar:
@@ -94,7 +95,7 @@ def inla(
         method = _choose(design, density.layout.size)
         plain = density.evaluator()  # First, since it takes the longest to compile.
         recorder = Recorder(density, dims, coords, omit, given_latents=True)
-        checks.check_result_size(draws, recorder.width + structure.size)
+        check_result_size(draws, recorder.width + structure.size)
         expand = expander(density)
         transport, summariser = Transport(density, structure), Summariser(density)
         prepare_report()
@@ -116,7 +117,7 @@ def inla(
             plan = _DESIGNS[method](evaluate, peak, is_costly)
         except Endless as endless:
             raise quality.endless_error(density.layout, peak, *endless.args) from None
-        expanded = in_threads(lambda point: expand(point, True), plan.points)
+        expanded = on_all_hosts(lambda point: expand(point, True), plan.points)
         nodes = [node for node, _ in expanded]
         held = held_out.combine([part for _, part in expanded], plan.weights)
         places = designs.whitened(peak, [point.position for point in plan.points])
@@ -137,7 +138,8 @@ def inla(
             bar.stage("report")
             records = recorder.records(drawn.positions[None], rng)
             stats["lp"] = records.log_density
-        checks.warn_of_failures(density, np.array(failures), "evaluations around the mode")
+        masks = from_all_hosts(np.array(failures))
+        warn_of_failures(density.guards, masks, "evaluations around the mode")
         bar.stage("done")
         attrs["warnings"] = "\n".join(warnings)
         fixed = {
@@ -170,8 +172,7 @@ def _is_costly(density: Density, structure: Structure) -> bool:
 
 def _find_mode(density: Density, evaluate: Evaluate, starts: int, init: Any, method: str) -> Peak:
     """The starts are fixed, so that the summaries don't depend on the seed."""
-    coordinates = Coordinates.non_centred(density, Effects())
-    points = find_starts(coordinates, evaluate, starts, init, np.random.default_rng(0))
+    points = find_starts(Space(density), evaluate, starts, init, np.random.default_rng(0))
     # An integral needs only a rough centre.
     found = survey(evaluate, points, precise=method == "eb")
     quality.judge_modes(density.layout, found)

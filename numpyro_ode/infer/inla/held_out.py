@@ -22,7 +22,7 @@ from scipy import special
 from numpyro_ode.infer.layout import kind_of
 from numpyro_ode.linalg import Symmetric
 from numpyro_ode.linalg.operator import Vector
-from numpyro_ode.sites.marginalize.coordinates import WRAPPERS
+from numpyro_ode.sites.marginalize.coordinates import unwrapped
 from numpyro_ode.sites.marginalize.function import Function
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
@@ -122,14 +122,7 @@ def hold_out(
 
 
 def _read(site: dict[str, Any]) -> tuple[type, _Observed] | None:
-    distribution, weight = site["fn"], 1.0 if site["scale"] is None else site["scale"]
-    while isinstance(distribution, WRAPPERS):
-        if isinstance(distribution, dist.Independent):
-            weight = jnp.expand_dims(weight, range(-distribution.reinterpreted_batch_ndims, 0))
-        if isinstance(distribution, dist.MaskedDistribution):
-            mask = distribution._mask  # NumPyro has no public view of it.
-            weight = weight * jnp.asarray(mask)
-        distribution = distribution.base_dist
+    distribution, weight = unwrapped(site["fn"], 1.0 if site["scale"] is None else site["scale"])
     kind = type(distribution)
     parameters = set(inspect.signature(kind.__init__).parameters) - {"self", "is_sparse"}
     is_scalar = not any(is_dependent(c) or c.event_dim for c in kind.arg_constraints.values())

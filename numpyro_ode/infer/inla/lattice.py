@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from numpyro_ode.infer.density import Evaluate, Point
 from numpyro_ode.infer.inla.axes import Axes, Rows
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.workers import on_all_hosts
 
 type Index = tuple[int, ...]
 
@@ -172,4 +172,4 @@ def _spread(
         if len(known) + len(jobs) > _MOST_NODES[len(along)]:
             raise Endless(lattice.points[inside[-1]].position)
         done = len(known)
-        known.update(zip(jobs, in_threads(visit, jobs.items()), strict=True))
+        known.update(zip(jobs, on_all_hosts(visit, jobs.items()), strict=True))

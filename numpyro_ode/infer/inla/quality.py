@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from numpyro_ode.infer import checks
 from numpyro_ode.infer.importance import smoothed_weights
 from numpyro_ode.infer.inla.designs import AMPLE_EFFICIENCY, Design, efficiency_of
 from numpyro_ode.infer.inla.draws import Draws
 from numpyro_ode.infer.inla.mixture import Mixture
 from numpyro_ode.infer.latents import judge_latents
 from numpyro_ode.infer.layout import Layout
-from numpyro_ode.infer.search import Peak, Survey
+from numpyro_ode.infer.search import Peak, Survey, warn_of_modes
 from numpyro_ode.infer.warn import warn
 from numpyro_ode.linalg import Structure
 from numpyro_ode.sites.marginalize import coordinates
@@ -31,7 +30,7 @@ def judge_modes(layout: Layout, found: Survey) -> None:
                 "that way, or keeps rising, or is not smooth. Add priors, or remove one of them."
             )
         warn(f"The mode may be a local one: a search went as high, and found none in {names}.")
-    checks.warn_of_modes(layout, found, "The integration may cover only one.")
+    warn_of_modes(layout, found, "The integration may cover only one.")
 
 
 def endless_error(layout: Layout, peak: Peak, farthest: np.ndarray) -> ValueError:

@@ -10,7 +10,7 @@ import numpy as np
 from numpyro_ode.infer.inla.cubature import far_apart
 from numpyro_ode.infer.inla.nodes import Node
 from numpyro_ode.infer.inla.transport import Transport
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.linalg import Structure
 from numpyro_ode.linalg.choice import rank_in_group
 from numpyro_ode.sites.marginalize.coordinates import Layout

@@ -9,7 +9,7 @@ from numpyro_ode.infer.inla.cubature import evenly
 from numpyro_ode.infer.inla.designs import Quantiles
 from numpyro_ode.infer.inla.mixture import Mixture
 from numpyro_ode.infer.inla.nodes import at
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.sites.marginalize.function import Function
 

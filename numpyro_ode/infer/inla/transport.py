@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.inla.nodes import Node, at
-from numpyro_ode.infer.programs import fill_rows, first_rows
+from numpyro_ode.infer.rows import fill_rows, first_rows
 from numpyro_ode.linalg import Structure
 from numpyro_ode.linalg.operator import Vector
 

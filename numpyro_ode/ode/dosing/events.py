@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from numpyro_ode.ode.arrays import take
+from numpyro_ode.indexing import take
 
 MODELLED_RATE, MODELLED_DURATION = -1, -2
 # The rank of an event that no row at its time sees.

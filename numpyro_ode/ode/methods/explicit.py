@@ -8,21 +8,14 @@ import numpy as np
 from jaxtyping import Array
 
 from numpyro_ode.ode.arrays import combine
-from numpyro_ode.ode.methods.stepper import Attempt, Stepper
+from numpyro_ode.ode.methods.stepper import Attempt, Borrowed
 from numpyro_ode.ode.methods.term import Equations
 
 
-class Explicit(Stepper):
+class Explicit(Borrowed):
     """The steps of `base`, a first-same-as-last method, in a form that XLA compiles tightly."""
 
     base: diffrax.Tsit5 | diffrax.Dopri5 | diffrax.Dopri8
-
-    @property
-    def interpolation_cls(self) -> Any:  # type: ignore[override]
-        return self.base.interpolation_cls
-
-    def order(self, terms: Any) -> int | None:
-        return self.base.order(terms)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any) -> Array:
         return terms.vf(t0, y0, args)
@@ -52,5 +45,5 @@ class Explicit(Stepper):
     def evaluate(self, terms: Equations, attempt: Attempt, t: Array) -> Array:
         # Each interpolant is of lower order than its method, and the eighth-order one too far so.
         if isinstance(self.base, diffrax.Dopri8):
-            return self.attempt(terms, attempt.t0, t, attempt.y0, attempt.before)[0].y1
+            return self.step_to(terms, attempt, t)
         return super().evaluate(terms, attempt, t)

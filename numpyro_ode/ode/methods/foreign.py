@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array
 
-from numpyro_ode.ode.methods.stepper import Attempt, Stepper
+from numpyro_ode.ode.methods.stepper import Attempt, Borrowed
 from numpyro_ode.ode.methods.term import Equations
 
 # A solver of low order takes many steps, whose errors add up.
@@ -27,10 +27,8 @@ def _tolerances(solver: Any) -> tuple:
     return solver.root_finder.rtol, solver.root_finder.atol, solver.root_finder.norm
 
 
-class Foreign(Stepper):
+class Foreign(Borrowed):
     """`base`, with an error estimate by step doubling if it has none of its own."""
-
-    base: diffrax.AbstractSolver
 
     def __init__(self, solver: diffrax.AbstractSolver) -> None:
         if solver.term_structure not in (diffrax.AbstractTerm, diffrax.ODETerm):
@@ -39,13 +37,6 @@ class Foreign(Stepper):
                 "several terms. Choose a solver that takes one `ODETerm`."
             )
         self.base = solver
-
-    @property
-    def interpolation_cls(self) -> Any:  # type: ignore[override]
-        return self.base.interpolation_cls
-
-    def order(self, terms: Any) -> int | None:
-        return self.base.order(terms)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any) -> Any:
         return self.base.init(terms, t0, t1, y0, args)
@@ -70,4 +61,4 @@ class Foreign(Stepper):
 
     def evaluate(self, terms: Equations, attempt: Attempt, t: Array) -> Array:
         # Nothing is known of the accuracy of its interpolant.
-        return self.attempt(terms, attempt.t0, t, attempt.y0, attempt.before)[0].y1
+        return self.step_to(terms, attempt, t)

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from numpyro_ode.ode.arrays import combine, take
+from numpyro_ode.indexing import take
+from numpyro_ode.ode.arrays import combine
 
 # Up to this many states, a call to LAPACK costs more than it saves.
 SMALL = 16

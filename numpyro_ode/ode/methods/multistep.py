@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from numpyro_ode.ode.arrays import lead, outer, take, where_tree
+from numpyro_ode.indexing import take
+from numpyro_ode.ode.arrays import lead, outer, where_tree
 from numpyro_ode.ode.methods.inverse import multiply, shifted_inverse
 from numpyro_ode.ode.methods.stepper import Attempt, Memory, Polynomial, Stepper
 from numpyro_ode.ode.methods.term import Equations, LinearMap, as_equations

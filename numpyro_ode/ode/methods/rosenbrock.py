@@ -15,7 +15,8 @@ from jax import lax
 from jaxtyping import Array
 from numpy.polynomial import polynomial
 
-from numpyro_ode.ode.arrays import combine, put, take
+from numpyro_ode.indexing import put, take
+from numpyro_ode.ode.arrays import combine
 from numpyro_ode.ode.methods.inverse import multiply, shifted_inverse
 from numpyro_ode.ode.methods.stepper import Polynomial, Stepper
 from numpyro_ode.ode.methods.term import as_equations

@@ -94,3 +94,20 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
         y0 = memory.history[0]
         attempt, _ = self.attempt(terms, t0, t1, y0, self.init(terms, t0, t1, y0, None))
         return attempt.y1[None], lambda t: self.evaluate(terms, attempt, t)
+
+
+class Borrowed(Stepper):
+    """A stepper that takes its order and its interpolant from one of diffrax's solvers."""
+
+    base: diffrax.AbstractSolver
+
+    @property
+    def interpolation_cls(self) -> Any:  # type: ignore[override]
+        return self.base.interpolation_cls
+
+    def order(self, terms: Any) -> int | None:
+        return self.base.order(terms)
+
+    def step_to(self, terms: Equations, attempt: Attempt, t: Array) -> Array:
+        """The solution inside a step, by a shorter step from the same start."""
+        return self.attempt(terms, attempt.t0, t, attempt.y0, attempt.before)[0].y1

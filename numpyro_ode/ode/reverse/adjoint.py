@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from numpyro_ode.ode.arrays import count_leading, take
+from numpyro_ode.indexing import take
+from numpyro_ode.ode.arrays import count_leading
 from numpyro_ode.ode.control import Gauge, Tolerance, keep_sign, negligible, resolved_depth
 from numpyro_ode.ode.methods.term import LinearMap
 from numpyro_ode.ode.reverse.pullback import Pullback

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.ode.arrays import as_one_kernel, outer, take
+from numpyro_ode.indexing import take
+from numpyro_ode.ode.arrays import as_one_kernel, outer
 from numpyro_ode.ode.control import Gauge
 from numpyro_ode.ode.methods.stepper import Memory, Stepper
 from numpyro_ode.ode.reverse.pullback import Pullback

@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from numpyro_ode.indexing import put, take
 from numpyro_ode.ode import subjects
-from numpyro_ode.ode.arrays import only_if, put, take, where_tree
+from numpyro_ode.ode.arrays import only_if, where_tree
 from numpyro_ode.ode.control import Gauge, Tolerance
 from numpyro_ode.ode.problem import Problem
 from numpyro_ode.ode.reverse.adjoint import Adjoint

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.polynomial import chebyshev, polynomial
 
-from numpyro_ode.ode.arrays import combine, count_leading, horner, outer, put, take
+from numpyro_ode.indexing import put, take
+from numpyro_ode.ode.arrays import combine, count_leading, horner, outer
 from numpyro_ode.ode.methods import Method
 from numpyro_ode.ode.stepping import Recorder, Step
 from numpyro_ode.ode.system import Scalar, Segment

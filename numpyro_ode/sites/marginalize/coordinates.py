@@ -1,6 +1,5 @@
 """The coordinates in which latent sites are integrated, as one flat vector."""
 
-import itertools
 import math
 from dataclasses import dataclass, field
 from functools import singledispatch
@@ -14,6 +13,9 @@ from jaxtyping import Array, Bool, Float
 from numpyro import distributions as dist
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import IdentityTransform, Transform
+
+from numpyro_ode.indexing import unpack
+from numpyro_ode.words import describe
 
 type Site = dict[str, Any]
 
@@ -99,11 +101,8 @@ class Layout:
         return {latent.name: latent for latent in self.latents}
 
     def split(self, flat: Any) -> dict[str, Any]:
-        ends = itertools.accumulate(latent.size for latent in self.latents)
-        return {
-            latent.name: flat[end - latent.size : end].reshape(latent.shape)
-            for latent, end in zip(self.latents, ends, strict=True)
-        }
+        parts = unpack(flat, [latent.shape for latent in self.latents])
+        return dict(zip(self.by_name, parts, strict=True))
 
     def unconstrained(self, flat: Array) -> dict[str, Array]:
         """Each site in NumPyro's own unconstrained coordinates."""
@@ -122,15 +121,8 @@ class Layout:
             )
         )
 
-    def describe(self, chosen: Bool[np.ndarray, " size"], most: int = 6) -> str:
-        """The chosen entries, as in "eta[3, 0], eta[3, 1]"."""
-        labels = (
-            f"{name}[{', '.join(map(str, index))}]" if len(index) else name
-            for name, part in self.split(chosen).items()
-            for index in np.argwhere(part)
-        )
-        more = f" and {chosen.sum() - most} more" if chosen.sum() > most else ""
-        return ", ".join(itertools.islice(labels, most)) + more
+    def describe(self, chosen: Bool[np.ndarray, " size"]) -> str:
+        return describe(self.split(chosen))
 
 
 def shape_of(site: Site) -> tuple[int, ...]:
@@ -140,6 +132,17 @@ def shape_of(site: Site) -> tuple[int, ...]:
 def step_of(site: Site) -> Array | None:
     """The index of the step, for a site that is being run inside NumPyro's `scan`."""
     return site["infer"].get("_scan_current_index")
+
+
+def unwrapped(distribution: dist.Distribution, weight: Any = 1.0) -> tuple[dist.Distribution, Any]:
+    """What lies under `expand`, `to_event` and `mask`; and `weight`, which is zero where masked."""
+    while isinstance(distribution, WRAPPERS):
+        if isinstance(distribution, dist.Independent):
+            weight = jnp.expand_dims(weight, range(-distribution.reinterpreted_batch_ndims, 0))
+        elif isinstance(distribution, dist.MaskedDistribution):
+            weight = jnp.where(distribution._mask, weight, 0)  # NumPyro has no public view of it.
+        distribution = distribution.base_dist
+    return distribution, weight
 
 
 def transform_of(site: Site) -> Transform:

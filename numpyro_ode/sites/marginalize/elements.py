@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool
 from scipy import sparse
 
+from numpyro_ode.indexing import add_at, gather
 from numpyro_ode.linalg.colouring import colour_columns, colour_symmetric
-from numpyro_ode.linalg.indexing import add_at, take
 from numpyro_ode.linalg.operator import Vector, products
 from numpyro_ode.linalg.sparse import symmetric_pattern
 from numpyro_ode.sites.marginalize.terms import Key, LogTerms, flatten, total
@@ -75,8 +75,8 @@ class Elements:
         _, multiply = jax.linearize(jax.grad(lambda x: total(chosen(x, False))), x)
         rest = products(multiply, jnp.asarray(self._probes, x.dtype))
         entries = jnp.zeros(self.pattern.nnz, x.dtype)
-        entries = add_at(entries, self._targets, take(own.ravel(), self._sources))
-        return -add_at(entries, self._rest_targets, take(rest.ravel(), self._rest_sources))
+        entries = add_at(entries, self._targets, gather(own.ravel(), self._sources))
+        return -add_at(entries, self._rest_targets, gather(rest.ravel(), self._rest_sources))
 
 
 def _indicators(colours: np.ndarray) -> Bool[np.ndarray, "colours size"]:

@@ -8,6 +8,8 @@ from jax.scipy.special import polygamma
 from jaxtyping import Array, ArrayLike
 from numpyro import distributions as dist
 
+from numpyro_ode.sites.marginalize.coordinates import unwrapped
+
 
 class Information(NamedTuple):
     """A parameter p adds `weight` (dp/dx)^T (dp/dx) to the curvature in x."""
@@ -21,12 +23,9 @@ def information(
 ) -> list[Information]:
     """An entry for each parameter, or none if the distribution has no formula here."""
     scale = jnp.broadcast_to(scale, jnp.broadcast_shapes(jnp.shape(scale), jnp.shape(log_prob)))
-    while isinstance(distribution, dist.ExpandedDistribution | dist.MaskedDistribution):
-        if isinstance(distribution, dist.MaskedDistribution):
-            scale = jnp.where(distribution._mask, scale, 0)  # NumPyro has no public view of it.
-        distribution = distribution.base_dist
+    distribution, scale = unwrapped(distribution, scale)
     if isinstance(distribution, dist.CategoricalProbs | dist.CategoricalLogits):
-        scale = scale[..., None]
+        scale = jnp.expand_dims(scale, -1)
     return [
         Information(*jnp.broadcast_arrays(parameter * 1.0, jnp.where(scale > 0, scale * weight, 0)))
         for parameter, weight in _formula(distribution)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from numpyro_ode.linalg.indexing import take
+from numpyro_ode.indexing import gather
 from numpyro_ode.sites.marginalize.terms import Key, LogTerms
 
 NO_GROUP = -1
@@ -25,7 +25,7 @@ class Grouping:
         """The sum of the terms that are in no group."""
         outside = {key: np.flatnonzero(labels == NO_GROUP) for key, labels in self._labels.items()}
         sums = (
-            take(jnp.ravel(logs[key]), rows).sum() for key, rows in outside.items() if len(rows)
+            gather(jnp.ravel(logs[key]), rows).sum() for key, rows in outside.items() if len(rows)
         )
         return sum(sums, jnp.zeros(()))
 
@@ -38,7 +38,7 @@ class Grouping:
         if is_used.all() and np.array_equal(rows, np.arange(len(terms))):
             return terms.reshape(is_used.shape).sum(axis=1)
         if is_used.size > 4 * len(terms) + 1024:
-            return jax.ops.segment_sum(take(terms, rows), labels[rows], self._count)
+            return jax.ops.segment_sum(gather(terms, rows), labels[rows], self._count)
         table = np.zeros(is_used.shape, np.int32)
         table[is_used] = rows
-        return jnp.where(is_used, take(terms, table), 0).sum(axis=1)
+        return jnp.where(is_used, gather(terms, table), 0).sum(axis=1)

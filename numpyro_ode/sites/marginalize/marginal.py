@@ -15,9 +15,9 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK  # NumPyro has no public view of the active handlers.
 
-from numpyro_ode import linalg, modes
+from numpyro_ode import linalg, mesh, modes
 from numpyro_ode.linalg.operator import Vector
-from numpyro_ode.sites.failure import guard, is_guard
+from numpyro_ode.sites.failure import guard, guarded_name, is_guard
 from numpyro_ode.sites.marginalize.approximation import Options, approximate
 from numpyro_ode.sites.marginalize.conditional import Conditional, conditional_of
 from numpyro_ode.sites.marginalize.coordinates import Layout
@@ -117,10 +117,11 @@ class Marginal:
         conditional, statuses = self._integrate(call, sites, plan, outside)
         if numpyro.get_mask() is False:
             return self._replay(call, sites, outside, conditional)
+        _refuse_conditioning(sites)
         if not self._prepared:
             _report_wrong_structure(conditional.status)
         for name, status in statuses.items():
-            guard(name.removesuffix("_status"), status)
+            guard(guarded_name(name), status)
         guard(self._name, conditional.status)
         # The guard rejects a failure, which NaN wouldn't reliably do.
         failed = jnp.any(conditional.status != Status.OK)
@@ -211,14 +212,15 @@ class Marginal:
                     f"Site '{min(changed)[0]}' has another shape than this model was prepared for. "
                     "Call `prepared` with the new data."
                 )
-            return read_terms(trace, sites, x, plan.idle, self._options.fisher)
+            terms = read_terms(trace, sites, x, plan.idle, self._options.fisher)
+            return terms._replace(logs=mesh.split(terms.logs)) if plan.grouping else terms
 
         start = outside.start
         if self._warm_start is not None:
             start = jnp.where(jnp.isnan(self._warm_start), start, self._warm_start)
         function = Function.trace(terms, outside.inputs, start, owner=self._planner)
         integrand = Integrand(function.bind(outside.inputs), plan)
-        results = approximate(self._options, integrand, start)._asdict()
+        results = mesh.joined(approximate(self._options, integrand, start))._asdict()
         statuses = results.pop("statuses")
         return Conditional(**results, _integrand=integrand, layout=sites.layout), statuses
 
@@ -232,6 +234,19 @@ class Marginal:
         x = jnp.where(jnp.isnan(conditional.log_marginal), jnp.nan, conditional.draw(noise)[0])
         drawn = handlers.substitute(call, substitute_fn=choosing(sites.layout, x, outside.inputs))
         handlers.block(drawn, hide=[*sites.inputs, *sites.shown])()
+
+
+def _refuse_conditioning(sites: Survey) -> None:
+    """A handler around the marginal never sees the sites inside the integral."""
+    for handler in _PYRO_STACK:
+        if isinstance(handler, handlers.condition | handlers.do) and (
+            names := sorted(sites.hidden.intersection(handler.data or ()))
+        ):
+            kind = type(handler).__name__
+            raise ValueError(
+                f"`{kind}` around a marginal model cannot reach {names}, inside the integral. "
+                f"Write `marginalize({kind}(model, ...), sites)`."
+            )
 
 
 def _report_wrong_structure(status: Array) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,11 @@ from jaxtyping import Bool
 from scipy import sparse
 
 from numpyro_ode import linalg
+from numpyro_ode.indexing import unpack
 from numpyro_ode.linalg.detection import find_labels, find_pattern, find_short_rows
 from numpyro_ode.linalg.memory import TooLargeError, require
+from numpyro_ode.recent import Recent
+from numpyro_ode.sites.fingerprint import plain_array
 from numpyro_ode.sites.marginalize.coordinates import Layout
 from numpyro_ode.sites.marginalize.elements import Elements
 from numpyro_ode.sites.marginalize.function import Function
@@ -21,6 +23,7 @@ from numpyro_ode.sites.marginalize.groups import NO_GROUP, Grouping
 from numpyro_ode.sites.marginalize.probing import Probes
 from numpyro_ode.sites.marginalize.survey import Survey
 from numpyro_ode.sites.marginalize.terms import Key
+from numpyro_ode.words import in_words
 
 _REMEMBERED = 8
 _SAMPLED_COLUMNS = 5
@@ -46,18 +49,17 @@ class Planner:
 
     def __init__(self, declared: Any) -> None:
         self._declared = declared
-        self._by_data: dict[Hashable, Plan] = {}
-        self._by_findings: dict[Hashable, Any] = {}
-        self._by_shapes: dict[Hashable, Plan] = {}
+        self._by_data: Recent[Plan] = Recent(_REMEMBERED)
+        self._by_shapes: Recent[Plan] = Recent(_REMEMBERED)
+        self._once = Recent[Any](_REMEMBERED).get
 
     def plan(self, survey: Survey, exploration: Function) -> Plan:
         if not exploration.is_concrete:
-            return self._by_shapes.get(survey) or self._without_data(survey)
-        key = exploration.program, _digest(list(map(_plain, exploration.inputs)))
-        if key not in self._by_data:
-            with jax.core.eval_context():
-                _remember(self._by_data, key, self._find(survey, exploration))
-        return _remember(self._by_shapes, survey, self._by_data[key])
+            return self._by_shapes.get(survey, lambda: self._without_data(survey))
+        key = exploration.program, _digest(list(map(plain_array, exploration.inputs)))
+        with jax.core.eval_context():
+            plan = self._by_data.get(key, lambda: self._find(survey, exploration))
+        return self._by_shapes.put(survey, plan)
 
     def _without_data(self, survey: Survey) -> Plan:
         if self._declared is None:
@@ -67,8 +69,7 @@ class Planner:
                 "`marginal.prepared(*args, **kwargs)` with concrete data, or pass `structure=`."
             )
         layout = survey.layout
-        plan = Plan(self._structure(layout, self._declared), np.zeros(layout.size, bool))
-        return _remember(self._by_shapes, survey, plan)
+        return Plan(self._structure(layout, self._declared), np.zeros(layout.size, bool))
 
     def _find(self, survey: Survey, exploration: Function) -> Plan:
         layout = survey.layout
@@ -136,9 +137,6 @@ class Planner:
         key = wanted if isinstance(wanted, str | linalg.Structure) else _digest(wanted)
         return self._once((layout, key, _digest(normals)), build)
 
-    def _once(self, key: Hashable, make: Any) -> Any:
-        return _remember(self._by_findings, key, self._by_findings.get(key) or make())
-
 
 def _detect(probes: Probes, layout: Layout) -> tuple[Any, tuple | None]:
     """The pattern or "dense"; or else the arguments of `Elements`."""
@@ -203,17 +201,12 @@ def _label(probes: Probes, structure: linalg.Structure) -> dict[Key, np.ndarray]
 
 
 def _by_key(probes: Probes, flat: np.ndarray) -> dict[Key, np.ndarray]:
-    parts = np.split(flat, np.cumsum(list(probes.sizes.values()))[:-1])
+    parts = unpack(flat, [(size,) for size in probes.sizes.values()])
     return dict(zip(probes.sizes, parts, strict=True))
 
 
 def _names(layout: Layout) -> str:
-    return " and ".join(repr(latent.name) for latent in layout.latents)
-
-
-def _plain(value: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(value) if is_key else value)
+    return in_words(repr(latent.name) for latent in layout.latents)
 
 
 def _digest(value: Any) -> bytes:
@@ -221,11 +214,3 @@ def _digest(value: Any) -> bytes:
         return leaf.nonzero() if sparse.issparse(leaf) else leaf
 
     return hashlib.sha256(pickle.dumps(jax.tree.map(content, value))).digest()
-
-
-def _remember[T](memory: dict[Hashable, T], key: Hashable, value: T) -> T:
-    memory.pop(key, None)
-    memory[key] = value
-    while len(memory) > _REMEMBERED:
-        del memory[next(iter(memory))]
-    return value

@@ -14,6 +14,7 @@ from numpyro.distributions import biject_to, constraints
 from scipy import sparse
 
 from numpyro_ode.modes.quadratic import generic_vector
+from numpyro_ode.sites.failure import guarded_name
 from numpyro_ode.sites.marginalize.coordinates import Site, centre, transform_of
 from numpyro_ode.sites.marginalize.function import Function
 from numpyro_ode.sites.marginalize.survey import Call, Survey, is_unobserved, trace_alone
@@ -185,7 +186,7 @@ class Probes:
 def _fault(terms: Terms, is_smooth: Array) -> str | None:
     for name, statuses in terms.statuses.items():
         if (worst := int(np.max(np.asarray(statuses), initial=0))) != Status.OK:
-            return f"'{name.removesuffix('_status')}' fails. {Status(worst).advice}"
+            return f"'{guarded_name(name)}' fails. {Status(worst).advice}"
     for (name, _), logs in terms.logs.items():
         if not np.all(np.isfinite(np.asarray(logs))):
             return f"site '{name}' is NaN or impossible. Check its data for missing values."

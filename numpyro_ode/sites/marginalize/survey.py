@@ -136,8 +136,8 @@ def check_plate(site: Site) -> None:
         site["value"] is not None and len(site["value"]) != size
     ):
         raise ValueError(
-            f"Plate '{site['name']}' subsamples, and a marginal likelihood can't be estimated from "
-            "a subsample. Remove its `subsample_size`."
+            f"Plate '{site['name']}' subsamples, which makes the density random. Remove its "
+            "`subsample_size`."
         )
 
 

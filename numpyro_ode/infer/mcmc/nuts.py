@@ -14,15 +14,19 @@ from blackjax.mcmc.hmc import HMCState
 from blackjax.mcmc.integrators import IntegratorState
 from jaxtyping import Array
 
-from numpyro_ode.infer.checkpoint import Checkpoint
-from numpyro_ode.infer.coordinates import Coordinates
 from numpyro_ode.infer.density import KEY, Point
-from numpyro_ode.infer.hosts import run_across_hosts
-from numpyro_ode.infer.metric import Metric
-from numpyro_ode.infer.programs import Table, fill_rows, first_rows, in_threads
+from numpyro_ode.infer.mcmc.checkpoint import Checkpoint
+from numpyro_ode.infer.mcmc.coordinates import Coordinates
+from numpyro_ode.infer.mcmc.metric import Metric
+from numpyro_ode.infer.rows import Table, fill_rows, first_rows
+from numpyro_ode.infer.workers import in_threads, is_on_mesh, is_shared, on_all_hosts
 
 # A chunk should take about this long, so that the progress bar moves and Ctrl-C is heard.
 _CHUNK_SECONDS = 0.2
+# Hosts exchange their chains' draws, and chains take turns on a mesh, after this many.
+_BLOCK = 100
+# On a mesh all hosts must take equal chunks, so no clock can set their length.
+_MESH_CHUNK = 10
 
 
 class Chain(NamedTuple):
@@ -95,7 +99,6 @@ class Sampler:
         coordinates: Coordinates,
         rank: int,
         max_tree_depth: int,
-        chains: int,
         checkpoint: Checkpoint,
         tick: Callable[[int], Any],
     ) -> None:
@@ -105,7 +108,6 @@ class Sampler:
         self._capacity = int(np.clip(2**18 // size, 1, 250))
         self._chunk = 1
 
-        @functools.cache
         def trace() -> jax.stages.Traced:
             zeros = np.zeros(size)
             point = Point(zeros, np.float64(0), zeros, np.zeros(len(density.guards)))
@@ -114,11 +116,8 @@ class Sampler:
             settings = Settings(coordinates, Metric.diagonal(zeros, rank))
             return jax.jit(advance).trace(chain, _arrays(settings), 0, density.floats)
 
-        self._programs = []
-        for device in jax.local_devices()[:chains]:
-            with jax.default_device(device):
-                name = ("nuts", coordinates.effects.key, rank, max_tree_depth, device)
-                self._programs.append(density.program(name, trace))
+        name = ("nuts", coordinates.effects.key, rank, max_tree_depth)
+        self._advance = density.program(name, trace)
 
     def run(
         self,
@@ -128,39 +127,56 @@ class Sampler:
         sink: Callable[[int, int, Draws], Any],
     ) -> list[Chain]:
         """Advance every chain by `count` draws, which go to `sink(chain, offset, draws)`."""
-        run = functools.partial(self._run_here, settings)
-        if jax.process_count() > 1:
-            return run_across_hosts(run, chains, count, sink)
-        return run(list(enumerate(chains)), count, sink)
+        self._verify(chains, settings.coordinates)
+        run, numbers = functools.partial(self._run_chain, settings), range(len(chains))
+        if not (is_shared() or is_on_mesh()):
+            return in_threads(lambda i: run(i, chains[i], count, sink), numbers, len(chains))
 
-    def _run_here(
-        self, settings: Settings, chains: list[tuple[int, Chain]], count: int, sink: Callable
-    ) -> list[Chain]:
-        """`run` for this process's chains, each with its number among all."""
-        arrays = _arrays(settings)
+        def run_block(size: int, job: tuple[int, Chain]) -> tuple[Chain, Draws]:
+            table = Table(size)
+            return run(*job, size, lambda _, *rows: table.write((), *rows)), table.columns
 
-        def run_chain(place: int) -> Chain:
-            (index, chain), done = chains[place], 0
-            advance = self._programs[place % len(self._programs)]
-            while done < count:
-                iteration = int(chain.iteration)
-                if saved := self._checkpoint.read(index, iteration):
-                    chain, draws = jax.tree.unflatten(_SAVED, saved)
-                else:
-                    size, began = min(self._chunk, count - done), time.perf_counter()
-                    chain, draws = advance(chain, arrays, size)
-                    chain, draws = jax.tree.map(np.asarray, chain), first_rows(draws, size)
-                    in_time = size * _CHUNK_SECONDS / (time.perf_counter() - began)
-                    self._chunk = int(np.clip(in_time, 1, self._capacity))
-                    if not settings.target_accept:  # Only a warm-up learns from these.
-                        draws = draws._replace(whitened=np.zeros(0), gradient=np.zeros(0))
-                    self._checkpoint.write(index, iteration, jax.tree.leaves((chain, draws)))
-                sink(place, done, draws)
-                done += len(draws.lp)
-                self._tick(len(draws.lp))
-            return chain
+        for start in range(0, count, _BLOCK):
+            block = functools.partial(run_block, min(_BLOCK, count - start))
+            ends = on_all_hosts(block, enumerate(chains), len(chains))
+            chains = [chain for chain, _ in ends]
+            for number, (_, draws) in enumerate(ends):
+                sink(number, start, draws)
+        return chains
 
-        return in_threads(run_chain, range(len(chains)), len(chains))
+    def _run_chain(
+        self, settings: Settings, number: int, chain: Chain, count: int, sink: Callable
+    ) -> Chain:
+        arrays, done = _arrays(settings), 0
+        while done < count:
+            iteration, saved = int(chain.iteration), self._saved(number, chain)
+            if saved and len(saved[1].lp) <= count - done:
+                chain, draws = saved
+            else:
+                size, began = min(self._chunk, count - done), time.perf_counter()
+                chain, draws = self._advance(chain, arrays, size)
+                chain, draws = jax.tree.map(np.asarray, chain), first_rows(draws, size)
+                in_time = size * _CHUNK_SECONDS / (time.perf_counter() - began)
+                wanted = _MESH_CHUNK if is_on_mesh() else in_time
+                self._chunk = int(np.clip(wanted, 1, self._capacity))
+                if not settings.target_accept:  # Only a warm-up learns from these.
+                    draws = draws._replace(whitened=np.zeros(0), gradient=np.zeros(0))
+                self._checkpoint.write(number, iteration, jax.tree.leaves((chain, draws)))
+            sink(number, done, draws)
+            done += len(draws.lp)
+            self._tick(len(draws.lp))
+        return chain
+
+    def _saved(self, number: int, chain: Chain) -> tuple[Chain, Draws] | None:
+        """The checkpoint's next chunk of a chain, and the chain after it."""
+        arrays = self._checkpoint.read(number, int(chain.iteration))
+        return jax.tree.unflatten(_SAVED, arrays) if arrays else None
+
+    def _verify(self, chains: list[Chain], coordinates: Coordinates) -> None:
+        """Before any chain goes on, so that nothing is added to another model's checkpoint."""
+        for number, chain in enumerate(chains):
+            if saved := self._saved(number, chain):
+                self._checkpoint.verify(saved[0].point, coordinates.evaluator())
 
     def collect(
         self, chains: list[Chain], settings: Settings, count: int

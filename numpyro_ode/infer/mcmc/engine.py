@@ -6,18 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numpyro_ode.infer import checks
-from numpyro_ode.infer.checkpoint import Checkpoint
-from numpyro_ode.infer.coordinates import Coordinates
+from numpyro_ode.infer.arguments import (
+    check_counts,
+    check_optional_counts,
+    check_result_size,
+)
 from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.effects import Effects, read_priors, with_scaled
+from numpyro_ode.infer.failures import warn_of_failures
 from numpyro_ode.infer.jumps import check_jumps
-from numpyro_ode.infer.kept import Kept
 from numpyro_ode.infer.latents import judge_latents
+from numpyro_ode.infer.mcmc.checkpoint import Checkpoint
+from numpyro_ode.infer.mcmc.coordinates import Coordinates
+from numpyro_ode.infer.mcmc.diagnostics import warn_of_sampling
+from numpyro_ode.infer.mcmc.effects import Effects, read_priors, with_scaled
+from numpyro_ode.infer.mcmc.kept import Kept
 from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, prepare_report
-from numpyro_ode.infer.search import survey
+from numpyro_ode.infer.search import survey, warn_of_modes
 from numpyro_ode.infer.starts import count_starts, find_starts
 from numpyro_ode.infer.warn import collected_warnings
 
@@ -74,15 +80,9 @@ def mcmc(
         An ArviZ `DataTree`. Any warnings are also kept in its `attrs["warnings"]`. After Ctrl-C it
         has the draws so far, and `attrs["partial"]` is 1.
     """
-    checks.check_counts(
-        seed=(seed, 0),
-        chains=(chains, 1),
-        draws=(draws, 1),
-        starts=(1 if starts is None else starts, 1),
-    )
-    checks.check_counts(max_tree_depth=(max_tree_depth, 1))
-    if warmup is not None:
-        checks.check_counts(warmup=(warmup, 20))
+    check_counts(seed=(seed, 0), chains=(chains, 1), draws=(draws, 1))
+    check_counts(max_tree_depth=(max_tree_depth, 1))
+    check_optional_counts(starts=(starts, 1), warmup=(warmup, 20))
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"`target_accept` must lie between 0 and 1, but it is {target_accept}.")
     rng = np.random.default_rng(seed)
@@ -94,23 +94,23 @@ def mcmc(
             raise ValueError("Every unknown is marginalised. Use `exact=True`, or `laplace`.")
         density.evaluator()
         # BlackJAX is slow to import, so it waits until the compiler has something to do.
-        from numpyro_ode.infer import nuts
-        from numpyro_ode.infer.sampling import sample
-        from numpyro_ode.infer.warmup import start_chains, warm_up
+        from numpyro_ode.infer.mcmc import nuts
+        from numpyro_ode.infer.mcmc.sampling import sample
+        from numpyro_ode.infer.mcmc.warmup import start_chains, warm_up
 
         options = (seed, chains, draws, warmup, target_accept, max_tree_depth, starts, init, exact)
         rank = density.layout.size if density.layout.size <= _LARGEST_DENSE else _LOW_RANK
         with Checkpoint(checkpoint, density, options) as saved:
 
             def sampler_in(coordinates: Coordinates) -> nuts.Sampler:
-                return nuts.Sampler(coordinates, rank, max_tree_depth, chains, saved, bar.tick)
+                return nuts.Sampler(coordinates, rank, max_tree_depth, saved, bar.tick)
 
             effects, candidates = (Effects(), {}) if density.exact else read_priors(density)
             coordinates = Coordinates.non_centred(density, effects)
             if not candidates:
                 sampler_in(coordinates)  # It takes longest to compile, so it begins when it can.
             recorder = Recorder(density, dims, coords, omit)
-            checks.check_result_size(chains * draws, recorder.width)
+            check_result_size(chains * draws, recorder.width)
             check_jumps(density, init)
             searched = Kept(density) if density.exact else coordinates
             evaluate = searched.evaluator()
@@ -123,7 +123,7 @@ def mcmc(
 
             bar.stage("search")
             found = survey(evaluate, points, precise=False)
-            checks.warn_of_modes(
+            warn_of_modes(
                 density.layout,
                 found,
                 "The chains start in different modes and seldom cross, so the draws don't weigh "
@@ -145,8 +145,8 @@ def mcmc(
 
         bar.stage("report")
         records, drawn = sampled.records, sampled.draws
-        checks.warn_of_failures(density, drawn.failures, "trajectories")
-        checks.warn_of_sampling(
+        warn_of_failures(density.guards, drawn.failures, "trajectories")
+        warn_of_sampling(
             density.whole if density.exact else density.layout,
             drawn,
             records.posterior,

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from numpyro_ode.infer.density import Evaluate, Point, random_keys
-from numpyro_ode.infer.metric import Metric, fisher_scale
-from numpyro_ode.infer.nuts import Chain, Draws, Sampler, Settings
-from numpyro_ode.infer.programs import in_threads
+from numpyro_ode.infer.mcmc.metric import Metric, fisher_scale
+from numpyro_ode.infer.mcmc.nuts import Chain, Draws, Sampler, Settings
 from numpyro_ode.infer.search import Peak, Survey
 from numpyro_ode.infer.starts import Starts
+from numpyro_ode.infer.workers import in_threads
 
 # Early windows are short, and so are their trajectories, which a poor metric would draw out.
 _WINDOWS = (10, 10, 15, 25, 50, 100, 200, 400)

@@ -3,6 +3,10 @@
 Everything but the transitions is quick and fixed by the seed. So a resumed run starts again from
 the beginning, and reads each chunk of transitions from the file in the place of computing it. The
 file is an SQLite database, whose transactions make each write atomic, of arrays in NumPy's format.
+
+The model is recognised by its density at the saved points. Its trace would not do, as that changes
+with every release of JAX or of this package. Saved runs also rest on the warm-up's windows and on
+how it refits the coordinates: to change those is to change the format.
 """
 
 import hashlib
@@ -10,26 +14,27 @@ import io
 import os
 import sqlite3
 import threading
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from numpyro_ode.infer.density import Density
+from numpyro_ode.infer.density import Density, Evaluate, Point
 
 _FORMAT = "numpyro_ode checkpoint 1"
+# By how much a log density may differ: relatively, by rounding; and through a solver's error.
+_ROUNDING, _SOLVER_ERROR = 1e-9, 0.01
 
 
 class Checkpoint:
     """Chunks of transitions by chain and first iteration. With no path it keeps nothing."""
 
     def __init__(self, path: str | os.PathLike | None, density: Density, options: tuple) -> None:
-        self._lock = threading.Lock()
+        self._path, self._density, self._lock = path, density, threading.Lock()
         self._file: sqlite3.Connection | None = None
         if path is None:
             return
         identity = {
             "another format": _FORMAT,
-            "another model, or other integer data": _digest(*density.fingerprint),
             "other data": _digest(*(np.asarray(a).tobytes() for a in density.data.floats)),
             "another seed or other options": _digest(*options),
         }
@@ -43,10 +48,24 @@ class Checkpoint:
         for difference, value in identity.items():
             if stored.get(difference) != value:
                 self.__exit__()
-                raise ValueError(
-                    f"The checkpoint '{path}' comes from a run with {difference}. Give another "
-                    "path, or delete the file to start afresh."
-                )
+                self._refuse(difference)
+
+    def verify(self, saved: Point, evaluate: Evaluate) -> None:
+        """Refuse the file unless the model has the density that it holds for this point."""
+        allowed = _ROUNDING * (1 + abs(saved.log_density))
+        allowed += _SOLVER_ERROR * bool(self._density.guards)
+        if not (
+            saved.position.shape == self._density.position.shape
+            and len(saved.failures) == len(self._density.guards)
+            and abs(evaluate(saved.position).log_density - saved.log_density) <= allowed
+        ):
+            self._refuse("another model, or other integer data")
+
+    def _refuse(self, difference: str) -> NoReturn:
+        raise ValueError(
+            f"The checkpoint '{self._path}' comes from a run with {difference}. Give another "
+            "path, or delete the file to start afresh."
+        )
 
     def read(self, chain: int, iteration: int) -> list[np.ndarray] | None:
         if self._file is None:

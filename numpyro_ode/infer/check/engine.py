@@ -9,15 +9,19 @@ import jax
 import numpy as np
 import pandas as pd
 
-from numpyro_ode.infer import checks
-from numpyro_ode.infer.blocks import Blocks, weigh_blocks
+from numpyro_ode.infer.arguments import (
+    check_counts,
+    check_result_size,
+)
+from numpyro_ode.infer.check.blocks import Blocks, weigh_blocks
+from numpyro_ode.infer.check.verdict import Check, assess, conclude
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.layout import Layout
-from numpyro_ode.infer.programs import computing, in_threads
+from numpyro_ode.infer.programs import computing
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder
 from numpyro_ode.infer.results import Result
-from numpyro_ode.infer.verdict import Check, assess, conclude
+from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.ode.tightening import tightened
 from numpyro_ode.sites.marginalize import Marginal
 
@@ -56,7 +60,7 @@ def check(
     Returns:
         A `Check`, with `.passed`, `.verdict`, `.summary`, `.shifts` and `.corrected`.
     """
-    checks.check_counts(seed=(seed, 0), draws=(draws, _FEWEST_DRAWS), proposals=(proposals, 16))
+    check_counts(seed=(seed, 0), draws=(draws, _FEWEST_DRAWS), proposals=(proposals, 16))
     if not tolerance > 0:
         raise ValueError(f"`tolerance` must be positive, but it is {tolerance}.")
     if (count := min(draws, math.prod(Result(result, None).shape))) < _FEWEST_DRAWS:
@@ -77,7 +81,7 @@ def check(
             tight = Density(original, data)
             names = tight.whole.names("latent", "deterministic", "observed")
             recorder = Recorder(tight, *fit.labels(names), ())
-        checks.check_result_size(count, recorder.width)
+        check_result_size(count, recorder.width)
         has_solves = tight.fingerprint != loose.fingerprint
         evaluate = loose.evaluator() if has_solves else None
         positions = fitted = _positions(loose, fit)

@@ -19,7 +19,8 @@ from jaxtyping import Array, Float
 
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.density import Density, Evaluate, Point, masked
-from numpyro_ode.infer.effects import Effects
+from numpyro_ode.infer.mcmc.effects import Effects
+from numpyro_ode.infer.starts import Space
 
 
 class Prior(NamedTuple):
@@ -44,10 +45,9 @@ class Pseudo(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Coordinates:
+class Coordinates(Space):
     """A map from the sampler's *whitened* positions to the density's own, at `pseudo`."""
 
-    density: Density
     effects: Effects
     pseudo: Pseudo
 
@@ -78,7 +78,6 @@ class Coordinates:
         return lambda w, *args: place(w, *args)[0] if len(self.rows) else w, point
 
     def place(self, whitened: np.ndarray) -> np.ndarray:
-        """The density's own position."""
         return self._pull(whitened, whitened)[0] if len(self.rows) else whitened
 
     def whiten(self, position: np.ndarray) -> np.ndarray:

@@ -2,25 +2,23 @@
 
 import numpy as np
 
-from numpyro_ode.infer.density import Density, Evaluate, Point
+from numpyro_ode.infer.density import Evaluate, Point
 from numpyro_ode.infer.latents import NOISE
+from numpyro_ode.infer.starts import Space
 
 
-class Kept:
-    """The positions at which the latents are at their mode. There the density is the marginal's.
+class Kept(Space):
+    """The positions at which the latents are at their mode. There the density is the marginal's."""
 
-    It serves a search as `Coordinates` do.
-    """
-
-    def __init__(self, density: Density) -> None:
-        self.density = density
-        (self._latents,) = density.layout.shapes[NOISE]
+    @property
+    def _latents(self) -> int:
+        return self.density.layout.shapes[NOISE][0]
 
     def whiten(self, position: np.ndarray) -> np.ndarray:
         return position[: -self._latents]
 
-    def place(self, kept: np.ndarray) -> np.ndarray:
-        return np.append(kept, np.zeros(self._latents))
+    def place(self, whitened: np.ndarray) -> np.ndarray:
+        return np.append(whitened, np.zeros(self._latents))
 
     def evaluator(self) -> Evaluate:
         evaluate = self.density.evaluator()

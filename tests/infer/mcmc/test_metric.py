@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numpyro_ode.infer.metric import Metric
+from numpyro_ode.infer.mcmc.metric import Metric
 
 
 def covariance_of(metric):

@@ -1,64 +1,19 @@
-"""Checks of an engine's arguments, and warnings about its result that say what to try."""
+"""Warnings about a run's draws, which say what to try."""
 
 import itertools
 import math
-import numbers
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.layout import Layout, in_words, label
-from numpyro_ode.infer.search import Survey
-from numpyro_ode.infer.starts import causes
+from numpyro_ode.infer.layout import Layout
 from numpyro_ode.infer.warn import warn
+from numpyro_ode.words import in_words, label
 
 if TYPE_CHECKING:
-    from numpyro_ode.infer.nuts import Draws
+    from numpyro_ode.infer.mcmc.nuts import Draws
 
-LARGEST_RESULT = 32e9
 _MOST_DIAGNOSED = 64
-
-
-def check_counts(**counts: tuple[Any, int]) -> None:
-    """Each keyword is a value and the least that it may be."""
-    for name, (value, least) in counts.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-            raise ValueError(
-                f"`{name}` must be an integer of at least {least}, but it is {value!r}."
-            )
-
-
-def check_result_size(draws: int, width: int) -> None:
-    if (size := 8 * int(draws) * width) > LARGEST_RESULT:
-        raise ValueError(
-            f"The result would take about {size / 1e9:,.0f} GB, and the limit is "
-            f"{LARGEST_RESULT / 1e9:.0f} GB. Ask for fewer `draws`, or record smaller sites."
-        )
-
-
-def warn_of_modes(layout: Layout, found: Survey, consequence: str) -> None:
-    if len(found.modes) > 1:
-        first, second = found.modes[:2]
-        gaps = np.abs(first.point.position - second.point.position)
-        gaps /= np.linalg.norm(first.factor, axis=1)
-        shares = in_words(f"{share:.0%}" for share in found.shares)
-        warn(
-            f"The posterior has at least {len(found.modes)} modes, with about {shares} of the "
-            f"mass. They differ in {layout.describe(gaps >= min(gaps.max(), 2))}. {consequence} "
-            "Order or constrain the parameters, or use priors that rule out the unwanted modes."
-        )
-
-
-def warn_of_failures(density: Density, failures: np.ndarray, tries: str) -> None:
-    """`failures` has a bit mask for each try and guard."""
-    for guard, masks in zip(density.guards, np.moveaxis(failures, -1, 0), strict=True):
-        for status in causes(masks):
-            warn(
-                f"Site '{guard.removesuffix('_status')}' failed with {status.name} in "
-                f"{np.sum(masks >> status & 1)} of {masks.size} {tries}. The posterior is cut off "
-                f"wherever it fails. {status.advice}"
-            )
 
 
 def warn_of_sampling(

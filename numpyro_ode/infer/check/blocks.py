@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 from scipy.special import ndtri
 
 from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.programs import Table, in_threads
+from numpyro_ode.infer.rows import Table
+from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.sites.marginalize import Conditional
 
 # Up to so many blocks, fresh noise at each draw is quiet enough, and Pareto's k can judge it.

@@ -1,18 +1,22 @@
 """Long runs: Ctrl-C, checkpoints and memory."""
 
+import io
 import os
+import shutil
 import signal
 import sqlite3
 import time
 import tracemalloc
+from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 
 import numpyro_ode as npo
-from numpyro_ode.infer import nuts, sampling
+from numpyro_ode.infer.mcmc import nuts, sampling
 
 
 @pytest.fixture(scope="module")
@@ -74,11 +78,34 @@ def test_a_checkpoint_of_another_run_is_refused(line, tmp_path):
         npo.mcmc(line.model, line.data, seed=1, **options)
     with pytest.raises(ValueError, match="another model"):
         npo.mcmc(numpyro.handlers.scale(line.model, 2.0), line.data, **options)
+    with pytest.raises(ValueError, match="another model"):
+        npo.mcmc(numpyro.handlers.condition(line.model, {"a": 1.0}), line.data, **options)
     with sqlite3.connect(options["checkpoint"]) as file:
         file.execute("UPDATE run SET value = 'numpyro_ode checkpoint 0' WHERE name LIKE '%format'")
     file.close()
     with pytest.raises(ValueError, match="another format"):
         npo.mcmc(line.model, line.data, **options)
+
+
+def population(time, subject, conc):
+    typical = numpyro.sample("typical", dist.Normal(-1.0, 1.0))
+    omega = numpyro.sample("omega", dist.LogNormal(-1.0, 0.5))
+    log_k = numpyro.sample("log_k", dist.Normal(typical, omega).expand([2]))
+    y = npo.odeint("y", lambda t, y, k: -k * y, 5.0, time, jnp.exp(log_k), subject=subject)
+    numpyro.sample("conc", dist.Normal(y, 0.2), obs=conc)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_checkpoint_of_version_0_1_opens_whole(tmp_path, monkeypatch):
+    path = shutil.copy(Path(__file__).with_name("format1.checkpoint"), tmp_path)
+    with sqlite3.connect(path) as file:
+        rows = file.execute("SELECT arrays FROM chunks ORDER BY iteration").fetchall()
+    file.close()
+    positions = np.concatenate([np.load(io.BytesIO(row))["arr_11"] for (row,) in rows])
+    monkeypatch.setattr(nuts, "first_rows", lambda *_: pytest.fail("It sampled again."))
+    data = {"time": [1.0, 3.0, 1.0, 3.0], "subject": [0, 0, 1, 1], "conc": [3.4, 1.6, 3.9, 2.2]}
+    fit = npo.mcmc(population, data, chains=1, draws=30, checkpoint=path, progress=False)
+    np.testing.assert_array_equal(fit.posterior["log_k"][0], positions[-30:, 2:])
 
 
 def test_a_file_that_is_no_checkpoint_is_left_alone(line, tmp_path):

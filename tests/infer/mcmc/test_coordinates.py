@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import numpyro_ode as npo
-from numpyro_ode.infer.coordinates import Coordinates, Pseudo
 from numpyro_ode.infer.density import Density
-from numpyro_ode.infer.effects import read_priors, with_scaled
+from numpyro_ode.infer.mcmc.coordinates import Coordinates, Pseudo
+from numpyro_ode.infer.mcmc.effects import read_priors, with_scaled
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])

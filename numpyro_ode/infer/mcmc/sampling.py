@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from numpyro_ode.infer.density import random_keys
-from numpyro_ode.infer.nuts import Chain, Draws, Sampler, Settings
-from numpyro_ode.infer.programs import Table
+from numpyro_ode.infer.mcmc.nuts import Chain, Draws, Sampler, Settings
+from numpyro_ode.infer.mcmc.warmup import shorten_steps
 from numpyro_ode.infer.progress import Progress
 from numpyro_ode.infer.record import Recorder, Records
-from numpyro_ode.infer.warmup import shorten_steps
+from numpyro_ode.infer.rows import Table
 from numpyro_ode.infer.warn import warn
 
 # After these many draws of each chain, a rough run starts again with shorter steps.
