@@ -21,11 +21,15 @@ class Data:
             parameters = inspect.signature(model).parameters
             takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
             data = {name: data[name] for name in data.columns if takes_any or name in parameters}
+        elif hasattr(data, "children"):
+            raise TypeError("`data` is a result. The order of arguments is (model, data, result).")
         elif not isinstance(data, Mapping):
             raise TypeError(
-                "`data` must be a dict from the model's argument names to values, or a data frame "
-                f"with a column for each, but it is a {type(data).__name__}."
+                "`data` must be a dict from the model's argument names to values, as in "
+                "`{'events': events}`, or a data frame with a column for each, but it is of type "
+                f"{type(data).__name__}."
             )
+        _check_names(model, data)
         self._leaves, self._tree = jax.tree.flatten(_as_arrays(dict(data)))
         self._traced = [i for i, leaf in enumerate(self._leaves) if traced and _is_float(leaf)]
         self.floats = [jax.device_put(self._leaves[i]) for i in self._traced]
@@ -43,6 +47,17 @@ def with_traced_floats[T](model: Callable, data: Any, trace: Callable[[Data], T]
         return trace(Data(model, data))
     # The model hands them to NumPy or Python, as NumPyro's own `MCMC` allows.
     return trace(Data(model, data, traced=False))
+
+
+def _check_names(model: Callable, data: Mapping[str, Any]) -> None:
+    # A wrapper may supply some arguments itself, so only its own signature counts.
+    signature = inspect.signature(model, follow_wrapped=False)
+    try:
+        signature.bind(**data)
+    except TypeError as error:
+        raise TypeError(
+            f"`data` has the names {list(data)}, but the model takes {signature}: {error}."
+        ) from None
 
 
 def _is_float(leaf: Any) -> bool:

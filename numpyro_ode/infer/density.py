@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpyro import handlers
 
+from numpyro_ode.bounds import check_bounds
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.data import Data, with_traced_floats
 from numpyro_ode.infer.failures import bit_masks
 from numpyro_ode.infer.latents import with_latents
 from numpyro_ode.infer.layout import Layout
+from numpyro_ode.infer.mistakes import with_remedies
 from numpyro_ode.infer.programs import compile_in_background, programs_of
 from numpyro_ode.infer.tables import warn_of_ignored_censoring
 from numpyro_ode.infer.warn import warn
@@ -61,13 +63,15 @@ class Density:
     whole: Layout
 
     def __init__(self, model: Callable, data: Any, *, exact: bool = False) -> None:
-        self.data = Data(model, data)
-        self.marginal = (
-            model.prepared(**self.data.arguments()) if isinstance(model, Marginal) else None
-        )
         self.model = model.model if isinstance(model, Marginal) else model
-        self.exact = exact and self.marginal is not None
-        prior = with_traced_floats(model, data, self._trace_prior)
+        arguments = Data(self.model, data).arguments()
+        with with_remedies():
+            self.marginal = model.prepared(**arguments) if isinstance(model, Marginal) else None
+            self.exact = exact and self.marginal is not None
+            prior = with_traced_floats(self.model, data, self._trace_prior)
+        check_bounds(prior.jaxpr)
+        if arguments and not self.whole.names("observed", "factor"):
+            warn("No site is observed, so the result is the prior. Give `sample` data as `obs=`.")
         if not self.whole.size:
             raise ValueError("The model has no unknowns: every `sample` site in it is observed.")
         if params := self.whole.names("param"):

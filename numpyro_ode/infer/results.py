@@ -18,7 +18,8 @@ class Result:
     def __init__(self, tree: "xr.DataTree", count: int | None) -> None:
         if not hasattr(tree, "children"):
             raise TypeError(
-                f"`result` must be what an engine returned, not a {type(tree).__name__}."
+                f"`result` must be what an engine returned, not a {type(tree).__name__}. The order "
+                "of arguments is (model, data, result)."
             )
         if "posterior" not in tree.children:
             raise ValueError("The result has no posterior draws. Fit again with `draws` above 0.")

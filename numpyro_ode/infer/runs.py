@@ -241,7 +241,7 @@ def _check_data(site: dict[str, Any]) -> None:
     except ValueError:
         raise ValueError(f"{shapes}, which don't match.") from None
     if size > max(map(math.prod, (given, expected))):
-        warn(
-            f"{shapes}, so every datum is compared with every prediction. Reshape one to match "
-            "the other."
-        )
+        fault = f"{shapes}, so every datum is compared with every prediction. Reshape one of them."
+        if math.prod(given) == math.prod(expected) == math.isqrt(size):  # A column against a row.
+            raise ValueError(fault)
+        warn(fault)

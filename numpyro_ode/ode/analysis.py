@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from numpyro_ode.ode import inputs
 from numpyro_ode.ode.dosing.doses import Design
 from numpyro_ode.ode.jacobians import Jacobian, as_pair
+from numpyro_ode.ode.mistakes import check_rhs
 from numpyro_ode.ode.signature import Arguments
 from numpyro_ode.ode.solve import solve
 
@@ -33,6 +34,7 @@ def objective(
     `jax.grad` of it uses the mode that `sensitivity=` names. The integral is under the same step
     control as the state. `options` are those of `solve`, for one subject. A failure gives NaN.
     """
+    check_rhs(rhs)
     if terminal is None and running is None:
         raise ValueError("An objective needs a `terminal` term, a `running` term, or both.")
     if options.get("subject") is not None or np.ndim(t1) != 0:

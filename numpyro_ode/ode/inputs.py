@@ -35,7 +35,9 @@ def cast(name: str, value: Any, dtype: np.dtype) -> Any:
     """`value` in `dtype`, unless that would turn a number into zero or infinity."""
     value = as_array(value)
     if value.dtype.kind not in "biuf":
-        raise TypeError(f"`{name}` must hold real numbers, not {value.dtype}.")
+        elapsed = " Use elapsed time, such as `(dates - start) / np.timedelta64(1, 'D')`."
+        remedy = elapsed if value.dtype.kind in "mM" else ""
+        raise TypeError(f"`{name}` must hold real numbers, not {value.dtype}.{remedy}")
     if isinstance(value, np.ndarray) and value.dtype.itemsize > dtype.itemsize:
         size, info = abs(value[np.isfinite(value) & (value != 0)]), np.finfo(dtype)
         if np.any((size < info.tiny) | (size > info.max)):
@@ -75,10 +77,15 @@ def count_subjects(subject: Any, inputs: dict[str, PyTree], least: int) -> int:
         count = min(likely, default=needed)
         name, shape = next(item for item in lengths.items() if item[1][0] != count)
         found = ", ".join(f"{name} has shape {shape}" for name, shape in lengths.items())
+        remedy = (
+            f"To share an array between subjects, write `jnp.broadcast_to({name}, "
+            f"{(count, *shape)})`."
+        )
+        if shape[0] == len(subject):
+            remedy += " If it has an entry for each row, pass it before it is indexed by subject."
         raise ValueError(
             f"With `subject=`, every array needs a leading axis of one entry for each subject "
-            f"({count}, it seems; `subject` counts from zero), but {found}. To share an array "
-            f"between subjects, write `jnp.broadcast_to({name}, {(count, *shape)})`."
+            f"({count}, it seems; `subject` counts from zero), but {found}. {remedy}"
         )
     return min(counts, default=needed)
 

@@ -17,6 +17,7 @@ from numpyro_ode.ode.dosing.doses import Design, Doses
 from numpyro_ode.ode.dosing.tables import tabulate
 from numpyro_ode.ode.jacobians import Jacobians, trace_jacobians
 from numpyro_ode.ode.methods import choose_method
+from numpyro_ode.ode.mistakes import check_rhs
 from numpyro_ode.ode.problem import Problem
 from numpyro_ode.ode.settings import choose_max_steps, choose_tolerance
 from numpyro_ode.ode.signature import Arguments, Layout, Signature
@@ -43,6 +44,8 @@ class Prepared:
 
 def unpack_design(ts: Any, t0: Any, subject: Any, doses: Any) -> tuple[Any, Any, Any, Doses | None]:
     """`ts`, `t0`, `subject` and `doses`, whether they came apart or as one `Design`."""
+    if hasattr(ts, "columns"):
+        raise TypeError("`ts` is a data frame. Read it with `read_events`, or pass one column.")
     if not isinstance(ts, Design):
         return ts, 0.0 if t0 is DEFAULT_T0 else t0, subject, doses
     if subject is not None:
@@ -71,6 +74,7 @@ def prepare(
     atol: PyTree,
     max_steps: int | None,
 ) -> Prepared:
+    check_rhs(rhs)
     if sensitivity not in SENSITIVITIES:
         names = ", ".join(map(repr, SENSITIVITIES))
         raise ValueError(f"`sensitivity` must be one of {names}, not {sensitivity!r}.")

@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 
 from numpyro_ode.indexing import unpack
 from numpyro_ode.ode.inputs import as_array, cast
+from numpyro_ode.ode.mistakes import explaining
 from numpyro_ode.ode.switches import switch_times
 from numpyro_ode.ode.traced import Traced, trace
 
@@ -44,7 +45,8 @@ class Layout:
         # The flat order of a dict is alphabetical, and so an index into it would be a guess.
         if keys and compartment not in keys:
             raise ValueError(
-                f"The compartment {compartment!r} is not a key of the state: {list(keys)}."
+                f"The compartment {compartment!r} is not a key of the state: {list(keys)}. Name "
+                "one in `Doses`, or name a table's with `read_events(..., compartments=[...])`."
             )
         if keys and math.prod(self.shapes[keys[compartment]]) != 1:
             raise ValueError(f"The compartment {compartment!r} must be one number, to take a dose.")
@@ -53,7 +55,7 @@ class Layout:
         if isinstance(compartment, str) or not 0 <= compartment < self.size:
             raise ValueError(
                 f"The state has {self.size} entries and no names, so a compartment is an index "
-                f"from 0 to {self.size - 1}, not {compartment!r}."
+                f"from 0 to {self.size - 1}, not {compartment!r}. Names need a dict for `y0`."
             )
         return int(compartment)
 
@@ -130,16 +132,10 @@ class Signature:
             value = fn(t, self.layout.unravel(y), self.arguments.rebuild(leaves))
             return [array.astype(self.dtype) for array in pack(value)]
 
-        try:
+        state = jax.tree.unflatten(self.layout.tree, self.layout.shapes)
+        args = jax.tree.map(lambda leaf: leaf.shape[self.population :], self.arguments.arrays)
+        with explaining(state, args, population=self.population):
             return trace(flat, self._types, self.closed)
-        except (IndexError, TypeError) as error:
-            if self.population:
-                error.add_note(
-                    "Under `subject=`, the first axis of each array in `y0` and `args` is that of "
-                    "the subjects, and `rhs` sees one subject's slice. To share an array, close "
-                    "over it, or write `jnp.broadcast_to(array, (subjects, *array.shape))`."
-                )
-            raise
 
     def trace_switches(self, rhs: Traced) -> Traced | None:
         """The times at which `rhs` changes branch, if there are any."""

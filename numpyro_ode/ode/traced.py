@@ -8,6 +8,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal
 from jaxtyping import Array
 
+from numpyro_ode.bounds import check_bounds
+
 
 class Traced:
     """A function of arrays that compares by what it computes.
@@ -52,6 +54,7 @@ def trace(fn: Callable[..., Any], inputs: Sequence[Any], closed: list[Any]) -> T
     # The program runs both inside and outside `shard_map`, and so must belong to no mesh.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         program = jax.make_jaxpr(fn)(*inputs)
+    check_bounds(program)
     slot = {id(value): index for index, value in enumerate(closed)}
     for value in program.consts:
         if slot.setdefault(id(value), len(closed)) == len(closed):

@@ -8,6 +8,7 @@ from jaxtyping import Array, PyTree
 
 from numpyro_ode.modes import minimise
 from numpyro_ode.sites.failure import guarded_site
+from numpyro_ode.sites.mistakes import NoSites, check_name
 
 
 def argmin(
@@ -35,7 +36,15 @@ def argmin(
         max_steps: The most evaluations of the objective.
         options: For the solver.
     """
-    mode = minimise(
-        objective, x0, args, solver=solver, adjoint=adjoint, max_steps=max_steps, options=options
-    )
+    check_name(name)
+    with NoSites(f"The objective of '{name}'"):
+        mode = minimise(
+            objective,
+            x0,
+            args,
+            solver=solver,
+            adjoint=adjoint,
+            max_steps=max_steps,
+            options=options,
+        )
     return guarded_site(name, mode.value, mode.status)

@@ -12,6 +12,7 @@ from numpyro_ode.ode import Design, Doses, solve
 from numpyro_ode.ode.prepare import DEFAULT_T0
 from numpyro_ode.sites.branches import may_jump
 from numpyro_ode.sites.failure import guarded_site
+from numpyro_ode.sites.mistakes import NoSites, check_name
 
 # Unlike a handler, this reaches inside `marginalize`, and `jit` knows that it changes a trace.
 _watcher = jax.make_user_context(None)
@@ -41,24 +42,26 @@ def odeint(
     leaf, as `name.key`. Where a solve fails, the model's density is zero and its predictions are
     NaN.
     """
+    check_name(name)
     if _watcher.value is not None:
         rhs = _watched(name, rhs, _watcher.value)
-    solution = solve(
-        rhs,
-        y0,
-        ts,
-        args,
-        t0=t0,
-        subject=subject,
-        doses=doses,
-        breaks=breaks,
-        method=method,
-        sensitivity=sensitivity,
-        rhs_jacobian=rhs_jacobian,
-        rtol=rtol,
-        atol=atol,
-        max_steps=max_steps,
-    )
+    with NoSites(f"The `rhs` of '{name}'"):
+        solution = solve(
+            rhs,
+            y0,
+            ts,
+            args,
+            t0=t0,
+            subject=subject,
+            doses=doses,
+            breaks=breaks,
+            method=method,
+            sensitivity=sensitivity,
+            rhs_jacobian=rhs_jacobian,
+            rtol=rtol,
+            atol=atol,
+            max_steps=max_steps,
+        )
     return guarded_site(name, solution.ys, solution.status)
 
 

@@ -68,11 +68,11 @@ def test_data_of_the_wrong_kind_or_shape_name_their_site():
         npo.laplace(model, {"y": [1.0, 2.0]}, progress=False)
 
 
-def test_a_column_against_a_row_is_warned_of():
+def test_a_column_against_a_row_is_refused():
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal().expand([3]))), obs=y)
 
-    with pytest.warns(UserWarning, match="every datum is compared with every prediction"):
+    with pytest.raises(ValueError, match="every datum is compared with every prediction"):
         npo.laplace(model, {"y": np.ones((3, 1))}, progress=False)
 
 

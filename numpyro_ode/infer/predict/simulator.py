@@ -11,10 +11,12 @@ import numpyro
 from jaxtyping import Array
 from numpyro import handlers
 
+from numpyro_ode.bounds import check_bounds
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.data import Data, with_traced_floats
 from numpyro_ode.infer.failures import bit_masks
 from numpyro_ode.infer.layout import Site, kind_of
+from numpyro_ode.infer.mistakes import with_remedies
 from numpyro_ode.infer.predict.matching import Known, Unknown
 from numpyro_ode.infer.programs import compile_in_background, programs_of
 from numpyro_ode.infer.rows import Table, fill_rows, first_rows
@@ -31,7 +33,9 @@ class Simulator:
 
     def __init__(self, model: Callable, data: Any) -> None:
         self._model = model
-        look = with_traced_floats(model, data, self._trace_look)
+        with with_remedies():
+            look = with_traced_floats(model, data, self._trace_look)
+        check_bounds(look.jaxpr)
         self._programs = programs_of(model, ("predict", repr(self.sites)))
         self._observed = self._compiled(look, xla_backend_optimization_level=0)
         self.guards = [name for name, site in self.sites.items() if site.kind == "guard"]

@@ -176,9 +176,8 @@ class Multistep(Stepper):
         ratios = constants * jnp.maximum(sizes, 1e-20)
         # A change of order has to earn its cost.
         safety = np.array([0.75, 0.8, 0.72], h.dtype)
-        growths = safety * ratios ** (-1 / (orders + 1).astype(h.dtype))
         # Of orders that all allow the greatest growth, the highest is the most accurate.
-        growths = jnp.minimum(growths, 10)
+        growths = jnp.minimum(safety * ratios ** (-1 / (orders + 1).astype(h.dtype)), 10)
         best = 2 - lax.argmax(growths[::-1], 0, jnp.int32)
         growth = take(growths, best)
         worthwhile = (growth > 1.15) | (growth < 0.92)

@@ -16,6 +16,7 @@ from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK  # NumPyro has no public view of the active handlers.
 
 from numpyro_ode import linalg, mesh, modes
+from numpyro_ode.bounds import check_bounds
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.sites.failure import guard, guarded_name, is_guard
 from numpyro_ode.sites.marginalize.approximation import Options, approximate
@@ -197,7 +198,9 @@ class Marginal:
         return self._prepared
 
     def _plan(self, call: Call, sites: Survey, given: dict[str, Array]) -> Plan:
-        plan = self._planner.plan(sites, trace_exploration(call, sites, given, self._planner))
+        exploration = trace_exploration(call, sites, given, self._planner)
+        check_bounds(exploration.program.jaxpr, exploration.inputs)
+        plan = self._planner.plan(sites, exploration)
         if self._options.nodes > 1:
             check_quadrature(plan, self._options.nodes)
         return plan
