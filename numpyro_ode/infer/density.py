@@ -86,7 +86,8 @@ class Density:
         self.guards = self.layout.names("guard")
         self.position = jax.ShapeDtypeStruct((self.layout.size,), np.float64)
         self.score = jax.jit(self._score)
-        self._point = jax.jit(self._point_and_inner)
+        self.found = jax.jit(self._found)
+        self.lends = bool(self.marginal and self.whole.names("guard"))
         self._prior = self.program("prior", lambda: prior, quick=True)
 
     def original(self, floats: list) -> Callable[[], Any]:
@@ -101,14 +102,14 @@ class Density:
         marginal = functools.partial(self.marginal.starting_at(start), **self.data.arguments(data))
         return functools.partial(with_latents, marginal) if self.exact else marginal
 
-    def start_inner_searches_at(self, point: Point) -> None:
+    def start_inner_searches_at(self, mode: Any) -> None:
         """Fix where a marginal model's searches start, before the draws that depend on it."""
-        if point.inner is not None:
-            self.floats = [*self.data.floats, jax.device_put(point.inner)]
+        if mode is not None:
+            self.floats = [*self.data.floats, jax.device_put(np.asarray(mode))]
 
     def point(self, position: Array, floats: list) -> Point:
         """The density at a traced position."""
-        return self._point(position, floats)._replace(inner=None)
+        return self.found(position, floats, np.float64(1))[0]._replace(inner=None)
 
     def program(self, name: Any, trace: Callable[[], Any], *, quick: bool = False) -> Callable:
         """The compiled program `name`, bound to `floats`, which are its last argument.
@@ -123,24 +124,26 @@ class Density:
 
     def evaluator(self, *, jacobian: bool = True) -> Evaluate:
         """A compiled function from a position to its `Point`, in NumPy."""
-        run = self.program(
-            ("gradient", jacobian),
-            lambda: jax.jit(self._packed, static_argnums=0).trace(
-                jacobian, self.position, self.floats
-            ),
-        )
+        find = self.finder(jacobian=jacobian)
+        return lambda position, near=None: find(position, near)[0]
+
+    def finder(self, *, jacobian: bool = True) -> Callable[..., tuple[Point, Any]]:
+        """The same, with the detached `Conditional` too if the model `lends` its searches."""
         first = 1 + self.layout.size
         last = first + len(self.guards)
+        # One array costs less to pass than two, and a third as much to fetch as three.
+        weighted = jax.ShapeDtypeStruct((first,), np.float64)
+        run = self.program("gradient", lambda: jax.jit(self._packed).trace(weighted, self.floats))
 
-        def evaluate(position: np.ndarray, near: Point | None = None) -> Point:
+        def find(position: np.ndarray, near: Point | None = None) -> tuple[Point, Any]:
             floats = None if near is None or near.inner is None else [*self.data.floats, near.inner]
-            packed = np.asarray(run(position, floats=floats))
-            gradient, failures, inner = packed[1:first], packed[first:last], packed[last:]
-            return Point(
-                position, packed[0], gradient, failures.astype(int), inner if inner.size else None
-            )
+            packed, lent = run(np.concatenate([position, [float(jacobian)]]), floats=floats)
+            packed = np.asarray(packed)
+            failures, inner = packed[first:last].astype(int), packed[last:]
+            inner = inner if inner.size else None
+            return Point(position, packed[0], packed[1:first], failures, inner), lent
 
-        return evaluate
+        return find
 
     def draw_prior(self, key: np.ndarray) -> np.ndarray:
         """An unconstrained position drawn from the prior."""
@@ -205,19 +208,21 @@ class Density:
         score = runs.score(self.bound(floats), self.layout.unflatten(position))
         return score if self.marginal else score._replace(conditional=None)
 
-    def _point_and_inner(self, position: Array, floats: list, jacobian: float = 1.0) -> Point:
-        def log_density(position: Array) -> tuple[Array, tuple]:
+    def _found(self, position: Array, floats: list, jacobian: Array) -> tuple[Point, Any]:
+        def log_density(position: Array) -> tuple[Array, runs.Score]:
             score = self.score(position, floats)
-            inner = None if score.conditional is None else score.conditional.mode
-            return score.log_joint + jacobian * score.log_jacobian, (self.failures(score), inner)
+            return score.log_joint + jacobian * score.log_jacobian, score
 
-        (value, rest), gradient = jax.value_and_grad(log_density, has_aux=True)(position)
-        return masked(Point(position, value, gradient, *rest))
+        (value, score), gradient = jax.value_and_grad(log_density, has_aux=True)(position)
+        conditional = score.conditional
+        inner = None if conditional is None else conditional.mode
+        point = masked(Point(position, value, gradient, self.failures(score), inner))
+        return point, conditional.detached() if conditional and self.lends else None
 
-    def _packed(self, jacobian: bool, position: Array, floats: list) -> Array:
-        point = self._point(position, floats) if jacobian else self._point(position, floats, 0.0)
-        # Fetching one array costs a third as much as three.
-        return jnp.hstack(jax.tree.leaves(point[1:]))
+    def _packed(self, weighted: Array, floats: list) -> tuple[Array, Any]:
+        """`weighted` is a position, and then the weight of the Jacobian."""
+        point, lent = self.found(weighted[:-1], floats, weighted[-1])
+        return jnp.hstack(jax.tree.leaves(point[1:])), lent
 
 
 def masked(point: Point) -> Point:

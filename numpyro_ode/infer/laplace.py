@@ -8,7 +8,6 @@ import numpy as np
 
 from numpyro_ode.infer.arguments import (
     check_approximation,
-    check_result_size,
 )
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.failures import warn_of_failures
@@ -77,8 +76,7 @@ def laplace(
                 f"of at most {_MOST_UNKNOWNS:,}. Integrate the large sites out with `marginalize`."
             )
         evaluate = density.evaluator(jacobian=bool(jacobian))
-        recorder = Recorder(density, dims, coords, omit)
-        check_result_size(max(draws, 2 * layout.size), recorder.width)
+        recorder = Recorder(density, dims, coords, omit, max(draws, 2 * layout.size))
         prepare_report()
         check_jumps(density, init)
 
@@ -101,7 +99,7 @@ def laplace(
         mode = found.modes[0] if jacobian else highest
 
         bar.stage("report")
-        density.start_inner_searches_at(mode.point)
+        density.start_inner_searches_at(mode.point.inner)
         estimate, standard_error, log_density = _estimates(density, recorder, mode, rng)
         attrs = {
             "engine": "laplace",

@@ -32,6 +32,11 @@ def place_latents(
     """The latents' unconstrained values, and what the result keeps about each independent group."""
     cholesky, mode = conditional.cholesky, conditional.mode
     flat, log_q = conditional.draw(placement.noise * noise)
+    flat += jax.lax.cond(
+        placement.shift != 0,
+        lambda: placement.shift * jnp.sqrt(cholesky.variances()),
+        lambda: jnp.zeros_like(mode),
+    )
     stats = {"inner_evaluations": jnp.max(conditional.evaluations)}
     if conditional.log_marginals is None:
         log_weight = (conditional.log_joint(flat) - log_q - conditional.log_marginal)[None]
@@ -41,11 +46,6 @@ def place_latents(
         log_q = (cholesky.logdets() - cholesky.matrix.structure.sum_groups(squares)) / 2
         log_weight = conditional.log_joints(flat) - log_q - conditional.log_marginals
         stats["log_marginals"] = conditional.log_marginals
-    flat += jax.lax.cond(
-        placement.shift != 0,
-        lambda: placement.shift * jnp.sqrt(cholesky.variances()),
-        lambda: jnp.zeros_like(mode),
-    )
     return conditional.unravel(flat), stats | {"latent_log_weight": log_weight}
 
 

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from numpyro_ode.indexing import take
 from numpyro_ode.infer import runs
+from numpyro_ode.infer.arguments import check_result_size
 from numpyro_ode.infer.density import KEY, Density, random_keys
 from numpyro_ode.infer.failures import failure_stats
 from numpyro_ode.infer.latents import NOISE, Placement, place_latents
 from numpyro_ode.infer.layout import Kind
 from numpyro_ode.infer.rows import Table, fill_rows, first_rows
+from numpyro_ode.infer.searched import Searched, Searches
 from numpyro_ode.infer.tables import id_group, subject_ids, with_subjects
 from numpyro_ode.infer.workers import CORES, in_threads
 from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, label_axes
@@ -44,6 +47,7 @@ class Records(NamedTuple):
 class Recorder:
     """Turns an engine's positions into its result. Making one checks `dims` and `coords`.
 
+    It is to make about `count` records, and refuses too many.
     With `given_latents`, a marginal model's positions are followed by its latents' coordinates.
     """
 
@@ -53,6 +57,7 @@ class Recorder:
         dims: Any,
         coords: Any,
         omit: Collection[str],
+        count: int,
         *,
         given_latents: bool = False,
     ) -> None:
@@ -71,15 +76,20 @@ class Recorder:
         self._ids = subject_ids(density.data)
         coords = with_subjects(coords, self._ids, layout.sites)
         self.labels = label_axes(shapes, plates, dims, coords)
-        self.width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
-        self._capacity = capacity = int(np.clip(2**20 // (self.width + layout.size), 1, 125))
+        width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
+        check_result_size(count, width + size - density.layout.size)
+        self._searches = searches = Searches(density, math.inf if given_latents else count)
+        width += sum(leaf.size for leaf in jax.tree.leaves(searches.shapes()))
+        self._capacity = capacity = int(np.clip(2**20 // (width + layout.size), 1, 125))
 
         def trace() -> jax.stages.Traced:
             positions = jax.ShapeDtypeStruct((capacity, size), np.float64)
             keys = jax.ShapeDtypeStruct((capacity, *KEY.shape), KEY.dtype)
-            return jax.jit(self._record_rows).trace(positions, keys, 0, Placement(), density.floats)
+            rows = positions, keys, searches.shapes(capacity)
+            return jax.jit(self._record_rows).trace(rows, 0, Placement(), density.floats)
 
-        self._run = density.program(("record", size, frozenset(self._omit)), trace)
+        name = ("record", size, frozenset(self._omit), searches.is_borrowed)
+        self._run = density.program(name, trace)
 
     def records(
         self, positions: np.ndarray, rng: np.random.Generator, placement: Placement = _DRAWN
@@ -103,9 +113,10 @@ class Recorder:
         """The records at a row of positions, a few at a time, each with its offset."""
 
         def run(rows: np.ndarray, attempt: int) -> Records:
-            padded = np.resize(rows, self._capacity)
-            records = self._run(positions[padded], keys[padded] + attempt, len(rows), placement)
-            return first_rows(records, len(rows))
+            lent = jax.tree.map(lambda *a: np.stack(a), *map(self._searches.lent, positions[rows]))
+            padded = np.resize(np.arange(len(rows)), self._capacity)
+            given = jax.tree.map(lambda a: a[padded], (positions[rows], keys[rows] + attempt, lent))
+            return first_rows(self._run(given, len(rows), placement), len(rows))
 
         for start in range(0, len(positions), self._capacity):
             rows = np.arange(start, min(start + self._capacity, len(positions)))
@@ -175,15 +186,18 @@ class Recorder:
         return [name for name in names if not self._omit & {name, group}]
 
     def _record_rows(
-        self, positions: Array, keys: Array, count: Array, placement: Placement, floats: list
+        self, rows: tuple, count: Array, placement: Placement, floats: list
     ) -> Records:
         def record(_: None, index: Array) -> tuple[None, Records]:
-            key = jax.random.wrap_key_data(keys[index], impl="threefry2x32")
-            return None, self._record(positions[index], key, placement, floats)
+            position, key, lent = jax.tree.map(lambda column: take(column, index), rows)
+            key = jax.random.wrap_key_data(key, impl="threefry2x32")
+            return None, self._record(position, key, lent, placement, floats)
 
         return fill_rows(record, None, count, self._capacity)[1]
 
-    def _record(self, position: Array, key: Array, placement: Placement, floats: list) -> Records:
+    def _record(
+        self, position: Array, key: Array, lent: Searched | None, placement: Placement, floats: list
+    ) -> Records:
         density, model = self._density, self._density.original(floats)
         free = density.layout.unflatten(position)
         stats: dict[str, Array] = {}
@@ -191,25 +205,21 @@ class Recorder:
             assert density.marginal is not None
             free |= density.marginal.layout.unconstrained(position[density.layout.size :])
         if density.marginal and len(position) == density.layout.size:
-            score = density.score(position, floats)
-            assert score.conditional is not None
+            log_density, failures, conditional = self._searches.traced(position, lent, floats)
             key, noise_key = jax.random.split(key)
-            noise = free.pop(NOISE, jax.random.normal(noise_key, score.conditional.mode.shape))
-            latents, stats = place_latents(score.conditional, noise, placement)
+            noise = free.pop(NOISE, jax.random.normal(noise_key, conditional.mode.shape))
+            latents, stats = place_latents(conditional, noise, placement)
             whole, predicted = runs.score_and_replicate(model, free | latents, key)
             stats["latent_log_weight"] += jnp.where(jnp.isfinite(whole.log_joint), 0, -jnp.inf)
         else:
             whole, predicted = runs.score_and_replicate(model, free, key)
-            score = whole
+            log_density, failures = whole.log_joint + whole.log_jacobian, density.failures(whole)
         sources = (whole.values, whole.log_probs, whole.log_probs, predicted)
         groups = {
             group: {name: source[name] for name in self._kept(group) if name in source}
             for group, source in zip(GROUPS, sources, strict=True)
         }
-        log_density = score.log_joint + score.log_jacobian
-        return Records(
-            **groups, log_density=log_density, failures=density.failures(score), latents=stats
-        )
+        return Records(**groups, log_density=log_density, failures=failures, latents=stats)
 
 
 def _has_bad_latents(records: Records) -> np.ndarray:

@@ -45,7 +45,8 @@ def odeint(
     check_name(name)
     if _watcher.value is not None:
         rhs = _watched(name, rhs, _watcher.value)
-    with NoSites(f"The `rhs` of '{name}'"):
+    # The solve's own trace is the same whether or not anybody watches.
+    with _watcher(None), NoSites(f"The `rhs` of '{name}'"):
         solution = solve(
             rhs,
             y0,

@@ -16,6 +16,7 @@ from scipy.special import ndtri
 
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.rows import Table
+from numpyro_ode.infer.searched import Searches
 from numpyro_ode.infer.workers import in_threads
 from numpyro_ode.sites.marginalize import Conditional
 
@@ -50,20 +51,25 @@ def weigh_blocks(
     def noise(rng: np.random.Generator) -> np.ndarray:
         return np.vstack([_stratified(n, size, rng) for n in (pairs, (_WIDE - 1) * pairs)])
 
-    def weigh(position: Array, noise: Array, pick: Array, floats: list) -> Blocks:
-        conditional = density.score(position, floats).conditional
-        return _weigh(conditional, noise, is_wide, pick)
+    def weigh(position: Array, lent: Any, noise: Array, pick: Array, floats: list) -> tuple:
+        conditional = searches.traced(position, lent, floats).conditional
+        return _weigh(conditional, noise, is_wide, pick), conditional.mode
 
-    common = jax.device_put(noise(rng))
+    common, searches = jax.device_put(noise(rng)), Searches(density, len(positions))
+    shapes = density.position, searches.shapes(), common, np.zeros(groups), density.floats
     run = density.program(
-        ("blocks", pairs),
-        lambda: jax.jit(weigh).trace(density.position, common, np.zeros(groups), density.floats),
+        ("blocks", pairs, searches.is_borrowed), lambda: jax.jit(weigh).trace(*shapes)
     )
+    middle = np.median(positions, axis=0)
+    there, mode = run(middle, searches.lent(middle), common, np.zeros(groups))
+    if np.isfinite(there.log_ratio):
+        density.start_inner_searches_at(mode)
     table, streams = Table(len(positions)), rng.spawn(len(positions))
 
     def write(row: int) -> None:
         own = common if groups > _FEW else noise(streams[row])
-        blocks = run(positions[row], own, streams[row].random(groups))
+        position, pick = positions[row], streams[row].random(groups)
+        blocks, _ = run(position, searches.lent(position), own, pick)
         table.write((), row, jax.tree.map(lambda leaf: np.asarray(leaf)[None], blocks))
 
     in_threads(write, range(len(positions)))

@@ -11,7 +11,6 @@ import pandas as pd
 
 from numpyro_ode.infer.arguments import (
     check_counts,
-    check_result_size,
 )
 from numpyro_ode.infer.check.blocks import Blocks, weigh_blocks
 from numpyro_ode.infer.check.verdict import Check, assess, conclude
@@ -80,8 +79,7 @@ def check(
         with tightened():
             tight = Density(original, data)
             names = tight.whole.names("latent", "deterministic", "observed")
-            recorder = Recorder(tight, *fit.labels(names), ())
-        check_result_size(count, recorder.width)
+            recorder = Recorder(tight, *fit.labels(names), (), count)
         has_solves = tight.fingerprint != loose.fingerprint
         evaluate = loose.evaluator() if has_solves else None
         positions = fitted = _positions(loose, fit)

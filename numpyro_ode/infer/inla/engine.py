@@ -8,7 +8,6 @@ import numpy as np
 
 from numpyro_ode.infer.arguments import (
     check_approximation,
-    check_result_size,
 )
 from numpyro_ode.infer.density import Density, Evaluate, Point
 from numpyro_ode.infer.failures import warn_of_failures
@@ -94,8 +93,7 @@ def inla(
         structure, layout = density.marginal.structure, density.marginal.layout
         method = _choose(design, density.layout.size)
         plain = density.evaluator()  # First, since it takes the longest to compile.
-        recorder = Recorder(density, dims, coords, omit, given_latents=True)
-        check_result_size(draws, recorder.width + structure.size)
+        recorder = Recorder(density, dims, coords, omit, draws, given_latents=True)
         expand = expander(density)
         transport, summariser = Transport(density, structure), Summariser(density)
         prepare_report()

@@ -9,7 +9,6 @@ import numpy as np
 from numpyro_ode.infer.arguments import (
     check_counts,
     check_optional_counts,
-    check_result_size,
 )
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.failures import warn_of_failures
@@ -109,8 +108,7 @@ def mcmc(
             coordinates = Coordinates.non_centred(density, effects)
             if not candidates:
                 sampler_in(coordinates)  # It takes longest to compile, so it begins when it can.
-            recorder = Recorder(density, dims, coords, omit)
-            check_result_size(chains * draws, recorder.width)
+            recorder = Recorder(density, dims, coords, omit, chains * draws)
             check_jumps(density, init)
             searched = Kept(density) if density.exact else coordinates
             evaluate = searched.evaluator()
@@ -131,7 +129,7 @@ def mcmc(
             )
 
             if found.modes:
-                density.start_inner_searches_at(found.modes[0].point)
+                density.start_inner_searches_at(found.modes[0].point.inner)
 
             bar.stage("warm-up", None if warmup is None else chains * warmup)
             states, metric = start_chains(evaluate, points, found, chains, rank, rng)

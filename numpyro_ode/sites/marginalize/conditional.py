@@ -1,5 +1,6 @@
 """The Gaussian approximation to the latents, given the kept sites and the data."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +59,14 @@ class Conditional(eqx.Module):
     def hessian(self, flat: Vector) -> Symmetric:
         """Of minus `log_joint`. It is differentiable, which gives the third derivatives."""
         return self._integrand.evaluate(flat, fisher=False)[2]
+
+    def detached(self) -> "Conditional":
+        """The Gaussian without the model, and so without the three methods above."""
+        return eqx.tree_at(lambda own: own._integrand, self, None)
+
+    def attached(self, other: "Conditional") -> "Conditional":
+        """A detached Gaussian, with the model of `other`."""
+        return dataclasses.replace(self, _integrand=other._integrand)
 
 
 def conditional_of(trace: Mapping[str, Mapping[str, Any]]) -> Conditional | None:
