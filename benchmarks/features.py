@@ -99,9 +99,7 @@ def measure(feature, size):
 
     import numpyro_ode as npo
 
-    # The engines import these while the compiler runs. Here they are set apart.
-    for name in ("numpyro_ode.infer.mcmc.sampling", "numpyro_ode.report.tree", "arviz_stats.base"):
-        importlib.import_module(name)
+    harness.import_all()
     models = importlib.import_module("features_models")
     imports, rows, result = time.perf_counter() - began, [], None
     calls = feature(models, npo, size)

@@ -5,8 +5,7 @@ python benchmarks/fit.py wait [MODEL ...]   # a fresh process to an ESS of 400
 python benchmarks/fit.py memory             # the example's peak memory
 python benchmarks/fit.py bar                # what the progress bar costs
 python benchmarks/fit.py cores [MODEL ...]  # four chains on two cores against one (Linux)
-python benchmarks/fit.py cache [MODEL ...]  # a rerun with JAX's persistent compilation cache
-python benchmarks/fit.py split [MODEL ...]  # where the wait for the first result goes
+python benchmarks/fit.py cache [MODEL ...]  # these and the README's example, with JAX's cache
 """
 
 import contextlib
@@ -133,36 +132,22 @@ def cores(names):
 
 def cache(names):
     rows = []
-    for name in names:
-        for engine in ("mcmc", "laplace")[: 1 + bool(PROBLEMS[name].effects)]:
-            with tempfile.TemporaryDirectory() as folder:
-                settings = {
-                    "JAX_COMPILATION_CACHE_DIR": folder,
-                    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-                }
-                reports = [child(engine, name, 1000, **settings) for _ in range(2)]
-            for clock, key in {"wall": "call", "CPU": "call CPU"}.items():
-                cold, warm = (report[key] for report in reports)
-                figures = *map(harness.seconds, (cold, warm)), harness.ratio(cold / warm, 3)
-                rows.append([name, engine, clock, *figures, reports[1]["misses"]])
-    harness.print_table(["Model", "Engine", "Clock", "Cold", "Warm", "Gain", "Misses"], rows)
-
-
-def split(names):
-    """Compiling runs in the background, so the parts add up to more than the whole."""
-    parts = ["whole", "import", "tracing", "lowering", "compiling", "again", "report"]
-    rows = []
-    for name in names:
-        for engine in ("mcmc", "laplace")[: 1 + bool(PROBLEMS[name].effects)]:
-            report = child(engine, name, 1000, "again")
-            times = [report[part] for part in parts]
-            rows.append([name, engine, *map(harness.seconds, times)])
-    header = ["Model", "Engine", "First result", "Import", "Tracing", "Lowering", "Compiling"]
-    harness.print_table([*header, "Second call", "Of which the report"], rows)
+    for name in ["readme", *names]:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {
+                "JAX_COMPILATION_CACHE_DIR": folder,
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            }
+            cold, warm = (child("mcmc", name, 1000, **settings) for _ in range(2))
+        gain = harness.ratio(cold["call"] / warm["call"], 3 if name == "readme" else None)
+        rows.append(
+            [name, *map(harness.seconds, (cold["call"], warm["call"])), gain, warm["misses"]]
+        )
+    harness.print_table(["Model", "Cold", "Warm", "Gain", "Misses"], rows)
 
 
 if __name__ == "__main__":
-    commands = {f.__name__: f for f in (rate, wait, memory, bar, cores, cache, split)}
+    commands = {f.__name__: f for f in (rate, wait, memory, bar, cores, cache)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     harness.print_machine("numpyro", "blackjax", "diffrax")

@@ -1,56 +1,46 @@
 """One fit in a fresh process, for `fit.py`: fit_once.py ENGINE MODEL DRAWS [again]."""
 
-import collections
-import importlib
+import contextlib
 import json
 import os
 import sys
-import threading
 import time
+from pathlib import Path
+
+import harness
 
 BEGAN = time.perf_counter()
 
 
-def ours(engine, problem, draws, is_repeated):
+def timed_calls(call, is_repeated):
     import jax
+
+    if is_repeated or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        harness.import_all()
+    report, events = {}, []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    fit, report["call"] = harness.timed(call)
+    report["whole"] = time.perf_counter() - BEGAN
+    if is_repeated:
+        _, report["again"] = harness.timed(call)
+    report["misses"] = sum(event.endswith("cache_misses") for event in events)
+    return report, {site: fit.posterior[site].to_numpy() for site in fit.log_prior}
+
+
+def ours(problem, draws):
     from fit_models import with_odeint
 
     import numpyro_ode as npo
 
-    # The engines import these while the compiler runs. Timings that set imports apart do it first.
-    if is_repeated or "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        for name in ("infer.mcmc.sampling", "report.tree", "sites.odeint"):
-            importlib.import_module(f"numpyro_ode.{name}")
-        importlib.import_module("arviz_stats.base")
-    report = {"import": time.perf_counter() - BEGAN}
-    spans, events = collections.defaultdict(list), []
-    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    jax.monitoring.register_event_time_span_listener(
-        lambda event, *span, **_: spans[event.split("/")[-1], threading.get_ident()].append(span)
-    )
-    model = (
-        npo.marginalize(problem.model, problem.effects) if engine == "laplace" else problem.model
-    )
     data = problem.load()[0] | {"solve": with_odeint}
-    for call in ("call", "again")[: 1 + is_repeated]:
-        began, used = time.perf_counter(), time.process_time()
-        fit = getattr(npo, engine)(model, data, seed=1, draws=draws, progress=False)
-        report[call] = time.perf_counter() - began
-        report[f"{call} CPU"] = time.process_time() - used
-    for part, event in {"tracing": "trace", "lowering": "mlir", "compiling": "backend"}.items():
-        report[part] = sum(covered(each) for (name, _), each in spans.items() if event in name)
-    report["misses"] = sum(event.endswith("cache_misses") for event in events)
-    report["whole"] = report["import"] + report["call"]
-    report["report"] = fit.attrs["report_seconds"]
-    return report, {site: fit.posterior[site].to_numpy() for site in fit.log_prior}
+    return npo.mcmc(problem.model, data, seed=1, draws=draws, progress=False)
 
 
-def covered(spans):
-    """The length of the union of intervals, since traces nest."""
-    total = latest = 0
-    for start, end in sorted(spans):
-        total, latest = total + max(end - max(start, latest), 0), max(end, latest)
-    return total
+def readme():
+    text, names = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8"), {}
+    with contextlib.redirect_stdout(sys.stderr):
+        exec(text.split("```python")[1].split("```")[0], names)
+    return names["exact"]
 
 
 def by_hand(problem, draws):
@@ -80,11 +70,12 @@ def by_hand(problem, draws):
 if __name__ == "__main__":
     from fit_models import PROBLEMS
 
-    engine, problem, draws = sys.argv[1], PROBLEMS[sys.argv[2]], int(sys.argv[3])
+    engine, name, draws = sys.argv[1], sys.argv[2], int(sys.argv[3])
     if engine == "numpyro":
-        report, samples = by_hand(problem, draws)
+        report, samples = by_hand(PROBLEMS[name], draws)
     else:
-        report, samples = ours(engine, problem, draws, "again" in sys.argv)
+        call = readme if name == "readme" else lambda: ours(PROBLEMS[name], draws)
+        report, samples = timed_calls(call, "again" in sys.argv)
     from arviz_stats.base import array_stats
 
     report["ess"] = min(array_stats.ess(a, 0, 1).min() for a in samples.values())

@@ -65,6 +65,13 @@ def best_time(function, *args, repeats=5, number=1):
     return min(timeit.repeat(call, repeat=repeats, number=number)) / number
 
 
+def import_all():
+    """The engines import these while the compiler runs. This is for timings that set that apart."""
+    for name in ("infer.mcmc.sampling", "infer.check", "infer.inla", "report.tree", "sites.odeint"):
+        importlib.import_module(f"numpyro_ode.{name}")
+    importlib.import_module("arviz")
+
+
 @contextlib.contextmanager
 def stages():
     """After the block, the seconds that JAX spent on each stage in it, summed over threads."""

@@ -66,10 +66,11 @@ def choice_table(option, values, cases):
 
 def prepare_tables():
     cases = [
-        *map(ring, (2, 24, 32, 200)),
+        *map(ring, (2, 32, 40, 200)),
         ring(32, rows=300),
         epidemic(200),
         problems.diffusion(30),
+        problems.diffusion(40),
     ]
     return [
         choice_table("sensitivity", (*MODES, "auto"), cases),

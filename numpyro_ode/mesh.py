@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec
 
 
 def split[T](tree: T) -> T:
-    """Give each device a part of the first axis of every array that is long enough."""
+    """Under `jit`, give each device a part of the first axis of every array that is long enough."""
     mesh = jax.sharding.get_abstract_mesh()
     if not _takes_hints():
         return tree

@@ -7,7 +7,6 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from numpyro_ode import mesh
 from numpyro_ode.linalg import triangular
 from numpyro_ode.linalg.operator import Structure, Vector
 
@@ -42,7 +41,7 @@ class Blocks(Structure):
 
     def unpack(self, products: Array) -> Array:
         blocks = products.T.reshape(self.count, self.width, self.width)
-        return mesh.split((blocks + blocks.mT) / 2)
+        return (blocks + blocks.mT) / 2
 
     def mv(self, entries: Array, x: Vector) -> Vector:
         return triangular.matmul(entries, self._columns(x)).ravel()

@@ -8,7 +8,6 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from numpyro_ode import mesh
 from numpyro_ode.linalg import triangular
 from numpyro_ode.linalg.operator import Structure, Symmetric, Vector
 
@@ -71,7 +70,7 @@ class Diagonal(Structure):
         return jnp.ones((1, self.size), dtype)
 
     def unpack(self, products: Array) -> Array:
-        return mesh.split(products[0])
+        return products[0]
 
     def mv(self, entries: Array, x: Vector) -> Vector:
         return entries * x

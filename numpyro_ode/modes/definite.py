@@ -15,8 +15,9 @@ from numpyro_ode.modes import cg
 from numpyro_ode.modes.cg import Matvec
 from numpyro_ode.modes.derivatives import frozen, partial_jvp
 from numpyro_ode.modes.estimate import Estimate, log_quadratures, map_vectors, signs
+from numpyro_ode.modes.factorised import is_definite
+from numpyro_ode.modes.generic import generic_vector
 from numpyro_ode.modes.matrix_free import column_scales
-from numpyro_ode.modes.quadratic import generic_vector, is_definite
 from numpyro_ode.modes.solver import refuse_too_large
 
 type MatrixLike = ArrayLike | lx.AbstractLinearOperator

@@ -12,7 +12,8 @@ from numpyro_ode.linalg import Cholesky, Structure, Symmetric
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import search as loop
 from numpyro_ode.modes.derivatives import frozen, spoil_derivative, with_derivative_of
-from numpyro_ode.modes.quadratic import Groups, PerGroup, Structured
+from numpyro_ode.modes.factorised import Structured
+from numpyro_ode.modes.quadratic import Groups, PerGroup
 from numpyro_ode.status import Status
 
 type Evaluate = Callable[[Vector], tuple[Float[Array, "*groups"], Vector, Symmetric]]

@@ -8,8 +8,8 @@ from jaxtyping import Array, Int
 from numpyro_ode.linalg import Structure
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
+from numpyro_ode.modes.factorised import is_definite
 from numpyro_ode.modes.matrix_free import column_scales, linearise, looks_positive
-from numpyro_ode.modes.quadratic import is_definite
 from numpyro_ode.modes.solver import FactorisedHessian, Problem, Stationarity, checked_structure
 from numpyro_ode.status import Status
 

@@ -18,19 +18,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.batching import if_any
 from numpyro_ode.modes.derivatives import frozen
+from numpyro_ode.modes.factorised import Factorised
 from numpyro_ode.modes.forcing import Forecast
+from numpyro_ode.modes.generic import generic_vector
 from numpyro_ode.modes.latent_system import LARGEST_DIRECT, Factor, Matrix, iterate, roots, solve
 from numpyro_ode.modes.minimiser import Mode, minimise
-from numpyro_ode.modes.quadratic import (
-    Context,
-    Direction,
-    Factorised,
-    Flags,
-    Groups,
-    PerGroup,
-    Quadratic,
-    generic_vector,
-)
+from numpyro_ode.modes.quadratic import Context, Direction, Flags, Groups, PerGroup, Quadratic
 from numpyro_ode.modes.solver import AbstractNewton, Problem, Stationarity, vouched
 
 

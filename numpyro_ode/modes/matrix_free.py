@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import cg
 from numpyro_ode.modes.cg import Matvec
-from numpyro_ode.modes.quadratic import generic_vector
+from numpyro_ode.modes.generic import generic_vector
 
 type Residuals = Float[Array, " residuals"]
 

@@ -15,7 +15,8 @@ from numpyro_ode.linalg import Cholesky, Dense, Structure
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes import search as loop
 from numpyro_ode.modes.derivatives import frozen, with_derivative_of
-from numpyro_ode.modes.quadratic import Groups, Quadratic, Structured
+from numpyro_ode.modes.factorised import Structured
+from numpyro_ode.modes.quadratic import Groups, Quadratic
 from numpyro_ode.modes.search import Search
 from numpyro_ode.status import Status
 

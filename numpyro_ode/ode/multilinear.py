@@ -39,7 +39,7 @@ def backward_cost(problem: Problem, rows: Rows) -> float:
     It starts afresh at each row, and in a stiff system must then follow a fast transient.
     """
     restart = 0.25 if isinstance(problem.method.solver, Explicit) else 4
-    return 24 + restart * len(rows.times) / len(rows.status)
+    return 32 + restart * len(rows.times) / len(rows.status)
 
 
 class Operands(NamedTuple):

@@ -92,6 +92,8 @@ def blocks():
     with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("blocks",))):
         both = jax.value_and_grad(lambda sd: log_density(marginal, (), {}, {"sd": sd})[0])
         program = jax.jit(both).lower(0.7).compile()
+        conditional = marginal.conditional({"sd": 0.7})
+        assert_allclose(conditional.hessian(conditional.mode).diagonal()[::2], 3 + 0.7**-2)
         return program.as_text().count("f64[4,2,2]"), *map(float, program(0.7))
 
 

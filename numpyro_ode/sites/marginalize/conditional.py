@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from numpyro_ode import mesh
 from numpyro_ode.linalg import Cholesky, Symmetric
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.sites.marginalize.coordinates import Layout
@@ -48,17 +49,20 @@ class Conditional(eqx.Module):
         log_density = (self.cholesky.logdet() - jnp.sum(offset * precision.mv(offset))) / 2
         return self.mode + offset, log_density - precision.structure.dimension * LOG_ROOT_TAU
 
+    @eqx.filter_jit
     def log_joint(self, flat: Vector) -> Float[Array, ""]:
         """The log of the integrand, Jacobians included."""
         return total(self._integrand.logs(flat))
 
+    @eqx.filter_jit
     def log_joints(self, flat: Vector) -> Float[Array, " groups"]:
         """Each group's share of `log_joint`."""
-        return jnp.atleast_1d(self._integrand.by_group(self._integrand.logs(flat)))
+        return mesh.joined(jnp.atleast_1d(self._integrand.by_group(self._integrand.logs(flat))))
 
+    @eqx.filter_jit
     def hessian(self, flat: Vector) -> Symmetric:
         """Of minus `log_joint`. It is differentiable, which gives the third derivatives."""
-        return self._integrand.evaluate(flat, fisher=False)[2]
+        return mesh.joined(self._integrand.evaluate(flat, fisher=False)[2])
 
     def detached(self) -> "Conditional":
         """The Gaussian without the model, and so without the three methods above."""

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from numpyro_ode import mesh
 from numpyro_ode.linalg import Dense, Symmetric
 from numpyro_ode.linalg.operator import Vector
 from numpyro_ode.modes.derivatives import frozen
-from numpyro_ode.modes.quadratic import generic_vector
+from numpyro_ode.modes.generic import generic_vector
 from numpyro_ode.sites.marginalize.function import Function
 from numpyro_ode.sites.marginalize.plan import Plan
 from numpyro_ode.sites.marginalize.terms import LogTerms, Terms, total
@@ -65,6 +66,7 @@ class Integrand(eqx.Module):
             curvature = Symmetric(structure, elements.entries(self.logs, x))
         else:
             curvature = structure.assemble(lambda v: push(v)[0], x.dtype)
+        curvature = mesh.split(curvature) if self.plan.grouping else curvature
         return Expansion(terms.logs, gradient, curvature), terms.statuses, push
 
     def _exact(self, x: Vector) -> tuple[Terms, Vector, _Push]:

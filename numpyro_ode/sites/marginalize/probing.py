@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from numpyro.distributions import biject_to, constraints
 from scipy import sparse
 
-from numpyro_ode.modes.quadratic import generic_vector
+from numpyro_ode.modes.generic import generic_vector
 from numpyro_ode.sites.failure import guarded_name
 from numpyro_ode.sites.marginalize.coordinates import Site, centre, transform_of
 from numpyro_ode.sites.marginalize.function import Function

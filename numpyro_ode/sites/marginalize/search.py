@@ -12,8 +12,8 @@ from numpyro_ode import modes
 from numpyro_ode.linalg import Constrained, Sparse
 from numpyro_ode.linalg.operator import Factors, Vector
 from numpyro_ode.modes.derivatives import frozen
+from numpyro_ode.modes.generic import generic_vector
 from numpyro_ode.modes.grouped import GroupedMode
-from numpyro_ode.modes.quadratic import generic_vector
 from numpyro_ode.sites.marginalize.expansion import Integrand
 from numpyro_ode.sites.marginalize.plan import Plan
 from numpyro_ode.status import Status
