@@ -21,7 +21,7 @@ from numpyro.infer.util import compute_log_probs
 from numpyro_ode.infer.layout import Layout, Site, kind_of, transform_of
 from numpyro_ode.infer.warn import warn
 from numpyro_ode.sites.marginalize import Conditional, conditional_of
-from numpyro_ode.sites.marginalize.coordinates import step_of
+from numpyro_ode.sites.marginalize.coordinates import is_scanned, step_of
 from numpyro_ode.sites.marginalize.survey import check_plate
 
 
@@ -201,7 +201,7 @@ def _constrain(free: dict[str, Array], site: dict[str, Any]) -> Array | None:
 
 def _location_and_scale(site: dict[str, Any]) -> tuple[Array, Array] | None:
     """Of each entry of a latent site's unconstrained value, if its prior has them."""
-    if step_of(site) is not None:
+    if is_scanned(site):
         return None
     prior = site["fn"]
     while isinstance(prior, dist.Independent | dist.ExpandedDistribution):

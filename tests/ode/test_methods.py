@@ -99,8 +99,22 @@ def test_states_and_sensitivities_converge_at_the_highest_order(method, order):
         exact = 1 / (2 + np.sin(ts))
         return np.log([steps, abs(ys - exact).max(), abs(slopes + np.sin(ts) * exact**2).max()])
 
-    work, *errors = run(1e-10) - run(1e-6)
-    assert max(errors) / -work > order - 0.7
+    # At any one tolerance the errors may happen to cancel.
+    runs = np.array([run(rtol) for rtol in np.logspace(-7, -12, 11)])
+    assert -max(np.polyfit(runs[:, 0], runs[:, 1:], 1)[0]) > order - 0.7
+
+
+@pytest.mark.parametrize("method", ["adams", "bdf"])
+def test_a_multistep_method_goes_on_where_stability_limits_its_steps(method):
+    rates, subject = np.geomspace(0.3, 10, 200), np.arange(200)
+
+    def states(rates):
+        ends, options = np.full(200, 100.0), {"subject": subject, "method": method}
+        return ode.solve(lambda t, y, k: -k * y, 1.0, ends, rates, **options).ys
+
+    ys, slopes = jax.jvp(states, (rates,), (np.ones(200),))
+    assert_allclose(ys, np.exp(-100 * rates), atol=1e-10)
+    assert_allclose(slopes, -100 * np.exp(-100 * rates), atol=1e-9)
 
 
 @pytest.mark.parametrize(

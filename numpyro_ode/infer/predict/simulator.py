@@ -22,7 +22,7 @@ from numpyro_ode.infer.programs import compile_in_background, programs_of
 from numpyro_ode.infer.rows import Table, fill_rows, first_rows
 from numpyro_ode.infer.workers import CORES, in_threads
 from numpyro_ode.sites.fingerprint import fingerprint
-from numpyro_ode.sites.marginalize.coordinates import step_of, unwrapped
+from numpyro_ode.sites.marginalize.coordinates import is_scanned, step_of, unwrapped
 
 
 class Simulator:
@@ -109,7 +109,7 @@ class Simulator:
         for name, site in self.sites.items():
             if site.kind == "latent":
                 joint_axes = unwrapped(trace[name]["fn"])[0].event_dim
-                self.unknowns[name] = Unknown(site, joint_axes, step_of(trace[name]) is not None)
+                self.unknowns[name] = Unknown(site, joint_axes, is_scanned(trace[name]))
             elif site.kind == "observed":
                 observed[name] = jnp.broadcast_to(jnp.asarray(trace[name]["value"]), site.shape)
         return observed

@@ -29,6 +29,8 @@ _CAUTION = 8.0
 _SETTLED = 0.02
 # The most of a stretch that the first step, which is of order one, may cover.
 _FIRST_SHARE = 1e-3
+_STARTING_ORDER = 3
+_PATIENCE = 3
 
 
 class Formulas(NamedTuple):
@@ -53,6 +55,7 @@ class Formulas(NamedTuple):
 class State(NamedTuple):
     memory: Memory
     held: Int[Array, ""]  # Steps since the last change of step or order.
+    setbacks: Int[Array, ""]  # Rejections since a step was last held for long enough to review it.
     growth: Float[Array, ""]
     settled: Bool[Array, ""]  # Whether the last corrector converged.
     linear: Any
@@ -92,7 +95,7 @@ class Multistep(Stepper):
         equations, h = as_equations(terms, args), jnp.asarray(t1 - t0, y0.dtype)
         memory = Memory(self._begin(equations, t0, y0, h), jnp.int32(1), h)
         linear = self.start_linear(equations, t0, y0)
-        return State(memory, jnp.int32(0), jnp.ones_like(h), jnp.array(False), linear)
+        return State(memory, jnp.int32(0), jnp.int32(0), jnp.ones_like(h), jnp.array(False), linear)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, state: State, made_jump: Any
@@ -120,7 +123,8 @@ class Multistep(Stepper):
         )
         held = jnp.where((order != q) | (growth != 1), 0, state.held + 1)
         settled = jnp.max(leftover / allowed) <= _SETTLED
-        state = State(Memory(history, order, h), held, growth, settled, linear)
+        setbacks = jnp.where(state.held >= q, 0, state.setbacks)
+        state = State(Memory(history, order, h), held, setbacks, growth, settled, linear)
         return (
             history[0],
             error + leftover,
@@ -135,10 +139,12 @@ class Multistep(Stepper):
         accepted, old, state = ratio <= 1, attempt.before.memory, attempt.after
         shrink = jnp.clip(0.8 * ratio ** (-1 / (old.order + 1).astype(ratio.dtype)), 0.05, 0.9)
         unsettled = jnp.where(self.is_current(state.linear), jnp.minimum(shrink, 0.25), 1)
-        lower = jnp.maximum(old.order - (rejections > 0), 1)
+        # At a high order, to change the step every few steps is unstable however short they are.
+        lower = jnp.maximum(old.order - ((rejections > 0) | (state.setbacks >= _PATIENCE)), 1)
         state = state._replace(
             memory=where_tree(accepted, state.memory, old._replace(order=lower)),
             held=jnp.where(accepted, state.held, 0),
+            setbacks=state.setbacks + ~accepted,
         )
         return state, jnp.where(accepted, state.growth, jnp.where(state.settled, shrink, unsettled))
 
@@ -176,10 +182,11 @@ class Multistep(Stepper):
         ratios = constants * jnp.maximum(sizes, 1e-20)
         # A change of order has to earn its cost.
         safety = np.array([0.75, 0.8, 0.72], h.dtype)
-        # Of orders that all allow the greatest growth, the highest is the most accurate.
-        growths = jnp.minimum(safety * ratios ** (-1 / (orders + 1).astype(h.dtype)), 10)
-        best = 2 - lax.argmax(growths[::-1], 0, jnp.int32)
-        growth = take(growths, best)
+        growths = safety * ratios ** (-1 / (orders + 1).astype(h.dtype))
+        # While steps grow as fast as they may, the low orders gain nothing and are less accurate.
+        rises = (q < _STARTING_ORDER) & (growths[2] >= 10)
+        best = jnp.where(rises, 2, lax.argmax(jnp.asarray(growths), 0, jnp.int32))
+        growth = jnp.minimum(take(growths, best), 10)
         worthwhile = (growth > 1.15) | (growth < 0.92)
         return jnp.where(worthwhile, q - 1 + best, q), jnp.where(worthwhile, growth, 1)
 

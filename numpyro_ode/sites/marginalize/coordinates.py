@@ -134,6 +134,11 @@ def step_of(site: Site) -> Array | None:
     return site["infer"].get("_scan_current_index")
 
 
+def is_scanned(site: Site) -> bool:
+    """Whether a site lies in NumPyro's `scan`. In a finished trace it has no step."""
+    return "_scan_current_index" in site["infer"]
+
+
 def unwrapped(distribution: dist.Distribution, weight: Any = 1.0) -> tuple[dist.Distribution, Any]:
     """What lies under `expand`, `to_event` and `mask`; and `weight`, which is zero where masked."""
     while isinstance(distribution, WRAPPERS):

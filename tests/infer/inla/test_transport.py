@@ -55,7 +55,7 @@ def test_a_masked_observation_has_no_cpo_and_the_others_are_near_the_prior_predi
 
 def test_a_posterior_that_is_too_skewed_gets_a_warning():
     data = {"shape": 0.3, "y": np.array([0.0, 5, 5, 0])}
-    with pytest.warns(UserWarning, match=r"rate\[0\], rate\[3\] is too skewed"):
+    with pytest.warns(UserWarning, match=r"rate\[0\] and rate\[3\] is too skewed"):
         npo.inla(MARGINAL, data, draws=0, progress=False)
 
 
