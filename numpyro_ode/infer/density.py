@@ -139,8 +139,8 @@ class Density:
             floats = None if near is None or near.inner is None else [*self.data.floats, near.inner]
             packed, lent = run(np.concatenate([position, [float(jacobian)]]), floats=floats)
             packed = np.asarray(packed)
-            failures, inner = packed[first:last].astype(int), packed[last:]
-            inner = inner if inner.size else None
+            failures = packed[first:last].astype(int)
+            inner = packed[last:] if len(packed) > last else None
             return Point(position, packed[0], packed[1:first], failures, inner), lent
 
         return find
