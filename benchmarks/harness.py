@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 import timeit
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 CACHE = Path(tempfile.gettempdir()) / "numpyro-ode-benchmarks"
@@ -98,8 +99,8 @@ def _covered(spans):
 
 
 def in_fresh_process(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def peak_memory(who=resource.RUSAGE_SELF):
