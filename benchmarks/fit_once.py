@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -22,7 +23,7 @@ def timed_calls(call, is_repeated):
     fit, report["call"] = harness.timed(call)
     report["whole"] = time.perf_counter() - BEGAN
     if is_repeated:
-        _, report["again"] = harness.timed(call)
+        report["again"] = statistics.median(harness.timed(call)[1] for _ in range(5))
     report["misses"] = sum(event.endswith("cache_misses") for event in events)
     return report, {site: fit.posterior[site].to_numpy() for site in fit.log_prior}
 

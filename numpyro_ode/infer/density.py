@@ -20,7 +20,6 @@ from numpyro_ode.infer.mistakes import with_remedies
 from numpyro_ode.infer.programs import compile_in_background, programs_of
 from numpyro_ode.infer.tables import warn_of_ignored_censoring
 from numpyro_ode.infer.warn import warn
-from numpyro_ode.infer.workers import require_same
 from numpyro_ode.sites.fingerprint import fingerprint
 from numpyro_ode.sites.marginalize import Marginal
 from numpyro_ode.words import in_words
@@ -80,7 +79,6 @@ class Density:
                 "estimate one, sample it from a prior, which may be `ImproperUniform`."
             )
         self.fingerprint = (repr((self.layout, self.whole)), fingerprint(prior.jaxpr))
-        require_same([*self.fingerprint, *self.data.floats], "another model or other data")
         warn_of_ignored_censoring(self.model, self.data)
         self._programs = programs_of(self.model, self.fingerprint)
         self.guards = self.layout.names("guard")

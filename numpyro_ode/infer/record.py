@@ -17,7 +17,7 @@ from numpyro_ode.infer.failures import failure_stats
 from numpyro_ode.infer.latents import NOISE, Placement, place_latents
 from numpyro_ode.infer.layout import Kind
 from numpyro_ode.infer.rows import Table, fill_rows, first_rows
-from numpyro_ode.infer.searched import Searched, Searches
+from numpyro_ode.infer.searched import Searches
 from numpyro_ode.infer.tables import id_group, subject_ids, with_subjects
 from numpyro_ode.infer.workers import CORES, in_threads
 from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, label_axes
@@ -79,7 +79,7 @@ class Recorder:
         width = sum(math.prod(shapes[name]) for g in GROUPS for name in self._kept(g))
         check_result_size(count, width + size - density.layout.size)
         self._searches = searches = Searches(density, math.inf if given_latents else count)
-        width += sum(leaf.size for leaf in jax.tree.leaves(searches.shapes()))
+        width += sum(leaf.size for leaf in searches.shapes())
         self._capacity = capacity = int(np.clip(2**20 // (width + layout.size), 1, 125))
 
         def trace() -> jax.stages.Traced:
@@ -196,7 +196,7 @@ class Recorder:
         return fill_rows(record, None, count, self._capacity)[1]
 
     def _record(
-        self, position: Array, key: Array, lent: Searched | None, placement: Placement, floats: list
+        self, position: Array, key: Array, lent: list, placement: Placement, floats: list
     ) -> Records:
         density, model = self._density, self._density.original(floats)
         free = density.layout.unflatten(position)

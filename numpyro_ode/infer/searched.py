@@ -4,6 +4,7 @@ A search through an ODE takes most of such a program's compilation. The compiled
 same search, and so lends its result, unless its third derivatives would take longer in all.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -26,32 +27,36 @@ class Searched(NamedTuple):
 class Searches:
     """For a program that is to run at about `count` positions.
 
-    It takes what `lent` gives as an argument, and hands one row of that to `traced`.
+    It takes the arrays that `lent` gives as an argument, and hands one row of them to `traced`.
+    They are bare, since the two programs may hold equal structures that are not the same object.
     """
 
     def __init__(self, density: Density, count: float) -> None:
         self._density = density
         self.is_borrowed = density.lends and count * len(density.floats[-1]) <= _MOST_BORROWED
 
-    def shapes(self, *rows: int) -> Searched | None:
+    def shapes(self, *rows: int) -> list[jax.ShapeDtypeStruct]:
+        leaves = jax.tree.leaves(self._template) if self.is_borrowed else []
+        return [jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype) for leaf in leaves]
+
+    def lent(self, position: np.ndarray) -> list[Any]:
         if not self.is_borrowed:
-            return None
+            return []
+        point, conditional = self._density.finder()(position)
+        return jax.tree.leaves((point.log_density, point.failures.astype(np.int32), conditional))
+
+    def traced(self, position: Array, lent: list[Array], floats: list) -> Searched:
+        score = self._density.score(position, floats)
+        assert score.conditional is not None
+        if self.is_borrowed:  # Nothing then uses this trace's own search, and it is dropped.
+            found = jax.tree.unflatten(jax.tree.structure(self._template), lent)
+            return found._replace(conditional=found.conditional.attached(score.conditional))
+        log_density = score.log_joint + score.log_jacobian
+        return Searched(log_density, self._density.failures(score), score.conditional)
+
+    @cached_property
+    def _template(self) -> Searched:
         density = self._density
         arguments = density.position, density.floats, np.float64(1)
         point, conditional = jax.eval_shape(density.found, *arguments)
-        shapes = Searched(point.log_density, point.failures, conditional)
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*rows, *a.shape), a.dtype), shapes)
-
-    def lent(self, position: np.ndarray) -> Searched | None:
-        if not self.is_borrowed:
-            return None
-        point, conditional = self._density.finder()(position)
-        return Searched(point.log_density, point.failures.astype(np.int32), conditional)
-
-    def traced(self, position: Array, lent: Searched | None, floats: list) -> Searched:
-        score = self._density.score(position, floats)
-        assert score.conditional is not None
-        if lent is not None:  # Nothing then uses this trace's own search, and it is dropped.
-            return lent._replace(conditional=lent.conditional.attached(score.conditional))
-        log_density = score.log_joint + score.log_jacobian
-        return Searched(log_density, self._density.failures(score), score.conditional)
+        return Searched(point.log_density, point.failures, conditional)

@@ -11,7 +11,7 @@ import numpy as np
 from numpyro_ode.infer import runs
 from numpyro_ode.infer.density import Density, Evaluate, Point, random_keys
 from numpyro_ode.infer.failures import causes
-from numpyro_ode.infer.workers import on_all_hosts
+from numpyro_ode.infer.workers import on_all_hosts, require_same
 from numpyro_ode.sites.failure import guarded_name
 from numpyro_ode.status import Status
 from numpyro_ode.words import describe, in_words
@@ -55,10 +55,13 @@ def find_starts(
     absurd, so some are pulled towards its median, and some lie in (-2, 2) as in Stan. The
     first start has the values of `init`, if there are any.
     """
+    # Hosts share the work from here on.
+    density = space.density
+    require_same([*density.fingerprint, *density.data.floats], "another model or other data")
     points: list[Point] = []
     first: list[Point] = []
     for attempt in range(_ATTEMPTS):
-        drawn = map(space.density.draw_prior, random_keys(rng, _PRIOR_DRAWS))
+        drawn = map(density.draw_prior, random_keys(rng, _PRIOR_DRAWS))
         draws = np.array(list(map(space.whiten, drawn)))
         box = rng.uniform(-2, 2, draws.shape)
         draws = np.where(np.isfinite(draws), draws, box)
@@ -66,7 +69,7 @@ def find_starts(
         spread = np.where(high > low, (high - low) / 2, 1.0)
         near = centre + box * np.minimum(spread, 1.0) / 2**attempt
         if init and not first:
-            given = space.density.unconstrain(init)
+            given = density.unconstrain(init)
             position = np.where(np.isnan(given), space.place(centre), given)
             first = [evaluate(space.whiten(position))]
             if not np.isfinite(first[0].log_density):

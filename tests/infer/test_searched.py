@@ -33,3 +33,15 @@ def test_the_latents_are_the_same_wherever_their_search_runs(most, monkeypatch):
     assert_allclose(fit.standard_error["u"], sds, rtol=1e-4)
     assert_allclose(fit.posterior["u"].std(["chain", "draw"]), sds, rtol=0.12)
     assert_allclose(fit.sample_stats["latent_log_weight"], 0, atol=1e-6)
+
+
+def test_a_search_is_borrowed_from_a_program_of_an_equal_marginal():
+    def pairs():
+        mean = numpyro.sample("mean", dist.Normal())
+        u, v = (numpyro.sample(name, dist.Normal(mean).expand([3])) for name in "uv")
+        x = npo.argmin("x", lambda x, sums: jnp.sum((x - sums) ** 2), np.zeros(3), u + v)
+        numpyro.sample("y", dist.Normal(x, 1), obs=Y)
+
+    fit = npo.laplace(npo.marginalize(pairs, ["u", "v"]), draws=100, progress=False)
+    found = npo.check(npo.marginalize(pairs, ["u", "v"]), None, fit, progress=False)
+    assert_allclose(found.summary["largest_shift"], 0, atol=1e-4)

@@ -4,9 +4,9 @@ Everything but the transitions is quick and fixed by the seed. So a resumed run 
 the beginning, and reads each chunk of transitions from the file in the place of computing it. The
 file is an SQLite database, whose transactions make each write atomic, of arrays in NumPy's format.
 
-The model is recognised by its density at the saved points. Its trace would not do, as that changes
-with every release of JAX or of this package. Saved runs also rest on the warm-up's windows and on
-how it refits the coordinates: to change those is to change the format.
+The model's trace changes with every release of JAX or of this package. Where it differs, the model
+is recognised by its density at the saved points instead. Saved runs also rest on the warm-up's
+windows and on how it refits the coordinates: to change those is to change the format.
 """
 
 import hashlib
@@ -21,6 +21,7 @@ import numpy as np
 from numpyro_ode.infer.density import Density, Evaluate, Point
 
 _FORMAT = "numpyro_ode checkpoint 1"
+_MODEL = "another model, or other integer data"
 # By how much a log density may differ: relatively, by rounding; and through a solver's error.
 _ROUNDING, _SOLVER_ERROR = 1e-9, 0.01
 
@@ -35,6 +36,7 @@ class Checkpoint:
             return
         identity = {
             "another format": _FORMAT,
+            _MODEL: _digest(*density.fingerprint),
             "other data": _digest(*(np.asarray(a).tobytes() for a in density.data.floats)),
             "another seed or other options": _digest(*options),
         }
@@ -45,6 +47,7 @@ class Checkpoint:
         except sqlite3.Error as error:
             self.__exit__()
             raise ValueError(f"Cannot use '{path}' as a checkpoint: {error}.") from None
+        self._is_same_trace = stored.get(_MODEL) == identity.pop(_MODEL)
         for difference, value in identity.items():
             if stored.get(difference) != value:
                 self.__exit__()
@@ -54,12 +57,12 @@ class Checkpoint:
         """Refuse the file unless the model has the density that it holds for this point."""
         allowed = _ROUNDING * (1 + abs(saved.log_density))
         allowed += _SOLVER_ERROR * bool(self._density.guards)
-        if not (
+        if not self._is_same_trace and not (
             saved.position.shape == self._density.position.shape
             and len(saved.failures) == len(self._density.guards)
             and abs(evaluate(saved.position).log_density - saved.log_density) <= allowed
         ):
-            self._refuse("another model, or other integer data")
+            self._refuse(_MODEL)
 
     def _refuse(self, difference: str) -> NoReturn:
         raise ValueError(
