@@ -40,7 +40,10 @@ def fit_scotland(data, edges, priors):
 
 
 def assert_close(mean, sd, expected, means=0.1, sds=0.05):
-    assert np.max(np.abs(np.asarray(mean) - expected["mean"]) / expected["sd"]) < means
+    error = np.max(np.abs(np.asarray(mean) - expected["mean"]) / expected["sd"])
+    ratios = np.asarray(sd) / expected["sd"]
+    print(f"{ratios.size}: means within {error:.3f}, sds {ratios.min():.2f} to {ratios.max():.2f}")
+    assert error < means
     np.testing.assert_allclose(sd, expected["sd"], rtol=sds)
 
 
