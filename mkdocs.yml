@@ -18,12 +18,5 @@ nav:
   - Latent structure: [marginalize.md, fields.md, modes.md]
   - Fits: [fitting.md, inla.md, results.md, predict-and-check.md, long-runs.md]
   - Coming from: [from/stan.md, from/tmb.md, from/r-inla.md, from/nonmem.md]
-  - Benchmarks:
-      - benchmarks/index.md
-      - benchmarks/ode.md
-      - benchmarks/fitting.md
-      - benchmarks/modes.md
-      - benchmarks/marginalize.md
-      - benchmarks/inla.md
-      - benchmarks/events.md
+  - benchmarks.md
   - api.md
