@@ -37,7 +37,7 @@ class Draws:
     def __init__(
         self, tools: Tools, design: Design, nodes: list[Node], count: int, rng: np.random.Generator
     ) -> None:
-        self._tools, self._design, self._rng = tools, design, rng
+        self._tools, self._design = tools, design
         size = len(tools.peak.factor)
         self.positions = np.empty((count, size + len(nodes[0].mode)))
         # The latents hold their noise until they are placed.
