@@ -71,7 +71,9 @@ class Mixture(NamedTuple):
             ahead = x[open_] + step
             is_inside = (ahead >= low[open_]) & (ahead <= high[open_])
             x[open_] = np.where(is_inside, ahead, (low[open_] + high[open_]) / 2)
-            open_ = open_[~(is_inside & (np.abs(probit - target) < _TOLERANCE))]
+            # In a gap between components the level is nearly right, yet the step may cross one.
+            is_short = np.abs(step) * (self.weights @ (1 / sds)) < 5 * _TOLERANCE
+            open_ = open_[~(is_inside & is_short & (np.abs(probit - target) < _TOLERANCE))]
         return x
 
     def _shape(self) -> tuple[Table, Table]:

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import special, stats
 
@@ -99,6 +99,8 @@ def test_a_composite_design_has_the_moments_of_a_standard_normal(size):
 
 
 @given(st.integers(0, 1000), st.sampled_from([0.025, 0.5, 0.975]))
+@example(97, 0.5)  # The search passes through a gap between components.
+@example(400, 0.5)
 def test_a_mixtures_quantile_has_its_level(seed, level):
     rng = np.random.default_rng(seed)
     means, sds = rng.normal(0, 3, (4, 1)), np.exp(rng.normal(size=(4, 1)))
