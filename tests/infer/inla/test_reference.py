@@ -131,5 +131,5 @@ def test_cbpp_matches_mcmc_whether_or_not_the_coefficients_are_kept(reference, l
 def test_the_epidemic_matches_mcmc():
     example = runpy.run_path(Path(__file__).parents[3] / "examples" / "epidemic.py")
     assert_matches_mcmc(
-        example["model"], example["LATENTS"], example["simulate"]()[0], 0.15, draws=2000
+        example["model"], example["LATENTS"], example["simulate"]()[0], 0.1, draws=2000
     )
