@@ -63,7 +63,7 @@ class Density:
 
     def __init__(self, model: Callable, data: Any, *, exact: bool = False) -> None:
         self.model = model.model if isinstance(model, Marginal) else model
-        arguments = Data(self.model, data).arguments()
+        arguments = Data(self.model, data, traced=False).arguments()
         with with_remedies():
             self.marginal = model.prepared(**arguments) if isinstance(model, Marginal) else None
             self.exact = exact and self.marginal is not None

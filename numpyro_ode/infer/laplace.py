@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import numpy as np
 
-from numpyro_ode.infer.arguments import (
-    check_approximation,
-)
+from numpyro_ode.infer.arguments import check_approximation
 from numpyro_ode.infer.density import Density
 from numpyro_ode.infer.failures import warn_of_failures
 from numpyro_ode.infer.importance import smoothed_weights

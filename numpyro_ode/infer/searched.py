@@ -4,6 +4,7 @@ A search through an ODE takes most of such a program's compilation. The compiled
 same search, and so lends its result, unless its third derivatives would take longer in all.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from numpyro_ode.infer.density import Density
+from numpyro_ode.infer.density import Density, Point
 from numpyro_ode.sites.marginalize import Conditional
 
 # Positions times latents, up to which borrowing loses less than half of what it saves.
@@ -42,7 +43,7 @@ class Searches:
     def lent(self, position: np.ndarray) -> list[Any]:
         if not self.is_borrowed:
             return []
-        point, conditional = self._density.finder()(position)
+        point, conditional = self._find(position)
         return jax.tree.leaves((point.log_density, point.failures.astype(np.int32), conditional))
 
     def traced(self, position: Array, lent: list[Array], floats: list) -> Searched:
@@ -53,6 +54,10 @@ class Searches:
             return found._replace(conditional=found.conditional.attached(score.conditional))
         log_density = score.log_joint + score.log_jacobian
         return Searched(log_density, self._density.failures(score), score.conditional)
+
+    @cached_property
+    def _find(self) -> Callable[..., tuple[Point, Any]]:
+        return self._density.finder()
 
     @cached_property
     def _template(self) -> Searched:

@@ -39,7 +39,7 @@ def devices() -> list[Any]:
 
 
 def own_device() -> int:
-    """The place in `devices` of the one that this thread is to use now."""
+    """The place in `devices` of the one that this thread is to use, or an error if it must stop."""
     if hasattr(_worker, "stop") and _worker.stop.is_set():
         raise CancelledError
     return getattr(_worker, "device", 0)

@@ -1,5 +1,6 @@
 """Objectives along a trajectory, the sensitivity matrix, and the propagation of uncertainty."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from numpyro_ode.indexing import unpack
 from numpyro_ode.ode import inputs
 from numpyro_ode.ode.dosing.doses import Design
 from numpyro_ode.ode.jacobians import Jacobian, as_pair
@@ -146,15 +148,13 @@ def sensitivities(
         )
     population = isinstance(ts, Design) or options.get("subject") is not None
     shapes = [leaf.shape[population:] for leaf in leaves]
-    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
+    size = sum(map(math.prod, shapes))
 
     options.setdefault("sensitivity", "forward")
 
     def states(change: Array) -> tuple[Array, Any]:
-        parts = zip(leaves, jnp.split(change, ends[:-1]), shapes, strict=True)
-        moved = jax.tree.unflatten(
-            tree, [leaf + part.reshape(shape) for leaf, part, shape in parts]
-        )
+        parts = zip(leaves, unpack(change, shapes), strict=True)
+        moved = jax.tree.unflatten(tree, [leaf + part for leaf, part in parts])
         args, y0 = eqx.combine(moved, fixed)
         solution = solve(rhs, y0, ts, args, **options)
         rows = [
@@ -162,5 +162,5 @@ def sensitivities(
         ]
         return jnp.concatenate(rows, axis=1), solution
 
-    matrix, solution = jax.jacfwd(states, has_aux=True)(jnp.zeros(ends[-1], dtype))
+    matrix, solution = jax.jacfwd(states, has_aux=True)(jnp.zeros(size, dtype))
     return Sensitivities(solution.ys, matrix, solution.status)

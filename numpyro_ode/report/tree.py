@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from numpyro_ode.indexing import unpack
 from numpyro_ode.report.labels import GROUP, SAMPLE_DIMS, Labels, stored_name
+from numpyro_ode.words import label
 
 JOINED = "all_observations"
 
@@ -80,19 +82,12 @@ def _fit_for_loo(log_likelihood: xr.Dataset) -> xr.Dataset:
     # ArviZ refuses an observation that no unknown affects, so its last digits are made to vary.
     ramp = np.linspace(1, 1 + 1e-11, math.prod(shape)).reshape(*shape, 1)
     joined[..., is_observed & is_constant] *= ramp
-    parts = np.split(joined, np.cumsum([math.prod(site.shape[2:]) for site in sites])[:-1], axis=-1)
-    views = {
-        site.name: (site.dims, part.reshape(site.shape))
-        for site, part in zip(sites, parts, strict=True)
-    }
+    parts = unpack(joined, [site.shape[2:] for site in sites])
+    views = {site.name: (site.dims, part) for site, part in zip(sites, parts, strict=True)}
     if is_observed.all() and len(sites) == 1:
         return log_likelihood.assign(views)
     names = np.array(
-        [
-            f"{site.name}{list(index) or ''}"
-            for site in sites
-            for index in np.ndindex(site.shape[2:])
-        ]
+        [label(str(site.name), index) for site in sites for index in np.ndindex(site.shape[2:])]
     )
     if not is_observed.all():
         joined, names = joined[..., is_observed], names[is_observed]

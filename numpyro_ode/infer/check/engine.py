@@ -9,9 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from numpyro_ode.infer.arguments import (
-    check_counts,
-)
+from numpyro_ode.infer.arguments import check_counts
 from numpyro_ode.infer.check.blocks import Blocks, weigh_blocks
 from numpyro_ode.infer.check.verdict import Check, assess, conclude
 from numpyro_ode.infer.density import Density

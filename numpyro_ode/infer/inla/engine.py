@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from numpyro_ode.infer.arguments import (
-    check_approximation,
-)
+from numpyro_ode.infer.arguments import check_approximation
 from numpyro_ode.infer.density import Density, Evaluate, Point
 from numpyro_ode.infer.failures import warn_of_failures
 from numpyro_ode.infer.inla import designs, held_out, quality

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from numpyro_ode.indexing import put, take
+from numpyro_ode.indexing import put, take, unpack
 from numpyro_ode.ode import subjects
 from numpyro_ode.ode.arrays import only_if, where_tree
 from numpyro_ode.ode.control import Gauge, Tolerance
@@ -75,8 +74,7 @@ def _pull_back(
     _, gradients = subjects.share_out(
         differentiate, (params, rows, tolerance, cotangent), len(rows.status)
     )
-    sizes = [problem.columns(params, (i,)) for i in active]
-    blocks = jnp.split(gradients, np.cumsum(sizes)[:-1], axis=1)
+    blocks = unpack(gradients, [(problem.columns(params, (i,)),) for i in active])
     return tuple(
         (block if problem.per_subject[i] else block.sum(axis=0))
         .reshape(params[i].shape)
